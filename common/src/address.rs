@@ -1,0 +1,183 @@
+//! The URL or path of an end, and how to show it without its password.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use percent_encoding::percent_decode_str;
+
+use crate::{Error, Result};
+
+/// Database clients accept several hosts, no host, and raw `#` or `@` in a password. A web URL parser does not.
+#[derive(Clone, PartialEq)]
+pub struct Address {
+    /// In lower case, and `file` for a plain path.
+    pub scheme: String,
+    pub user: Option<String>,
+    pub password: Option<String>,
+    /// Host and port, in the order to try. Either may be left out.
+    pub hosts: Vec<(String, Option<u16>)>,
+    /// The database's name, or a local path.
+    pub path: String,
+    pub options: Vec<(String, String)>,
+}
+
+impl Address {
+    pub fn parse(text: &str) -> Result<Self> {
+        let local = |scheme: &str, path: String| Self {
+            scheme: scheme.to_owned(),
+            user: None,
+            password: None,
+            hosts: Vec::new(),
+            path,
+            options: Vec::new(),
+        };
+        let Some((scheme, rest)) = text.split_once("://") else {
+            if text.contains("password=") || text.split_once('@').is_some_and(|(login, _)| login.contains(':')) {
+                return Err(Error::invalid("a database is given as a URL: SCHEME://USER:PASSWORD@HOST/DATABASE"));
+            }
+            return Ok(local("file", text.to_owned()));
+        };
+        let scheme = scheme.to_lowercase();
+        match scheme.as_str() {
+            "file" => return Ok(local(&scheme, decode(rest))),
+            "sqlite" => return Ok(local(&scheme, rest.to_owned())),
+            _ => {}
+        }
+        let malformed = || {
+            Error::invalid(format!("the {scheme} URL is malformed"))
+                .advise("It reads SCHEME://USER:PASSWORD@HOST:PORT/DATABASE, with %2F for a / in the password")
+        };
+        let (login, rest) = match rest[..rest.find('/').unwrap_or(rest.len())].rfind('@') {
+            Some(at) => (&rest[..at], &rest[at + 1..]),
+            None => ("", rest),
+        };
+        let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let (hosts, path) = rest.split_once('/').unwrap_or((rest, ""));
+        // The tail of a password that held a raw slash.
+        if path.contains('@') {
+            return Err(malformed());
+        }
+        let hosts = hosts.split(',').map(|host| match host.rsplit_once(':').filter(|_| !host.ends_with(']')) {
+            Some((host, port)) => Ok((host, Some(port.parse().map_err(|_| malformed())?))),
+            None => Ok((host, None)),
+        });
+        let hosts = hosts.map(|host| host.map(|(host, port)| (decode(host.trim_matches(['[', ']'])), port)));
+        let (user, password) = login.split_once(':').map_or((login, None), |(user, password)| (user, Some(password)));
+        let options = query.split('&').filter(|pair| !pair.is_empty()).map(|pair| {
+            let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
+            (decode(key), decode(value))
+        });
+        Ok(Self {
+            user: Some(decode(user)).filter(|user| !user.is_empty()),
+            password: password.map(decode),
+            hosts: hosts.collect::<Result<_>>()?,
+            path: decode(path),
+            options: options.collect(),
+            scheme,
+        })
+    }
+
+    /// The file or folder, if this end is on the worker's own disk.
+    pub fn local_path(&self) -> Option<&Path> {
+        self.hosts.is_empty().then(|| Path::new(&self.path))
+    }
+
+    /// The same end, named so that it does not depend on the working folder. `None`: it already does not.
+    pub fn anchored(&self, folder: &Path) -> Option<String> {
+        let path: PathBuf = folder.join(self.local_path()?).components().collect();
+        Some(Self { path: path.to_string_lossy().into_owned(), ..self.clone() }.to_string())
+    }
+
+    /// What stays the same when only the login or the transport changes.
+    pub fn place(&self) -> String {
+        let scheme = match self.scheme.as_str() {
+            "postgresql" => "postgres",
+            "mariadb" => "mysql",
+            other => other,
+        };
+        let mut place = Self { scheme: scheme.to_owned(), user: None, ..self.clone() };
+        place.options.retain(|(key, _)| ["host", "hostaddr", "port", "dbname", "socket", "options"].contains(&&**key));
+        place.to_string()
+    }
+}
+
+fn decode(text: &str) -> String {
+    percent_decode_str(text).decode_utf8_lossy().into_owned()
+}
+
+fn encode(text: &str) -> String {
+    url::form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
+}
+
+/// A URL that parses to the same address, less its secrets.
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.scheme == "file" {
+            return f.write_str(&self.path);
+        }
+        write!(f, "{}://", self.scheme)?;
+        if self.hosts.is_empty() {
+            return f.write_str(&self.path);
+        }
+        if let Some(user) = &self.user {
+            write!(f, "{}@", encode(user))?;
+        }
+        for (index, (host, port)) in self.hosts.iter().enumerate() {
+            let host = if host.contains(':') { format!("[{host}]") } else { encode(host) };
+            write!(f, "{}{host}", if index == 0 { "" } else { "," })?;
+            port.map_or(Ok(()), |port| write!(f, ":{port}"))?;
+        }
+        write!(f, "/{}", self.path.split('/').map(encode).collect::<Vec<_>>().join("/"))?;
+        let is_secret = |key: &str| ["pass", "pwd", "secret", "token", "sig"].iter().any(|word| key.contains(word));
+        let shown = self.options.iter().filter(|(key, _)| !is_secret(&key.to_lowercase()));
+        for (index, (key, value)) in shown.enumerate() {
+            write!(f, "{}{}={}", if index == 0 { '?' } else { '&' }, encode(key), encode(value))?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_password_is_read_whole_and_never_shown() {
+        for (url, password) in [
+            ("mysql://app:s3cret@db/shop", "s3cret"),
+            ("mysql://app:s3@cr#et?@db/shop", "s3@cr#et?"),
+            ("mysql://app:s3%2Fcret@db/shop?password=s3cret", "s3/cret"),
+        ] {
+            let address = Address::parse(url).unwrap();
+            assert_eq!(address.password.as_deref(), Some(password));
+            assert_eq!(address.to_string(), "mysql://app@db/shop");
+        }
+    }
+
+    #[test]
+    fn a_malformed_url_is_refused_without_being_repeated() {
+        for url in ["mysql://app:s3/cret@db/shop", "mysql://app:33/cret@db", "app:cret@db/x", "host=db password=cret"] {
+            assert!(!Address::parse(url).unwrap_err().message.contains("cret"), "{url}");
+        }
+    }
+
+    #[test]
+    fn several_hosts_and_none_survive_being_shown() {
+        for url in ["postgres://a:5432,[::1]:5433,b/erp", "postgres://me@/erp?host=%2Frun%2Fpg", "sqlite:///a b/c.db"] {
+            assert_eq!(Address::parse(url).unwrap().to_string(), url);
+        }
+    }
+
+    #[test]
+    fn a_place_ignores_login_and_transport() {
+        let place = |url| Address::parse(url).unwrap().place();
+        assert_eq!(place("postgresql://a:b@db/erp?sslmode=require"), place("postgres://c@db/erp"));
+        assert_ne!(place("postgres://db/erp"), place("postgres://db/erp?dbname=crm"));
+    }
+}

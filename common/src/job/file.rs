@@ -1,0 +1,246 @@
+//! Reads YAML or JSON into a job, led by the descriptors of `job.proto`, so that the two cannot drift apart.
+
+use std::collections::HashMap;
+
+use heck::{ToLowerCamelCase, ToShoutySnakeCase, ToSnakeCase};
+use prost_reflect::{DescriptorPool, DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MapKey};
+use prost_reflect::{MessageDescriptor, Value};
+use saphyr::{MarkedYaml, ScalarStyle, YamlData, YamlLoader};
+use tranche_proto::Job;
+
+use crate::{Error, Result, nearest};
+
+const MAX_FILE_BYTES: usize = 4 << 20;
+/// The field whose keys are written in the message that holds it.
+const INLINE: &str = "settings";
+
+/// Looks up a `${NAME}`.
+pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+pub fn read(text: &str, environment: Environment) -> Result<Job> {
+    if text.len() > MAX_FILE_BYTES {
+        return Err(Error::invalid("a job file holds at most 4 MiB"));
+    }
+    let mut loader = YamlLoader::<MarkedYaml>::default();
+    // Scalars stay as they were typed, so `007` and `1.10` are text where text is wanted.
+    loader.early_parse(false);
+    loader.allow_duplicate_keys(false);
+    let parsed = saphyr_parser::Parser::new_from_str(text).load(&mut loader, true);
+    if let Some(error) = parsed.as_ref().err().or(loader.error()) {
+        return Err(Error::invalid(format!("line {}: {}", error.marker().line(), error.info())));
+    }
+    let documents = loader.into_documents();
+    let [root @ MarkedYaml { data: YamlData::Mapping(_), .. }] = &documents[..] else {
+        return Err(Error::invalid("a job file holds one mapping, with keys such as `source` and `sink`"));
+    };
+    let pool = DescriptorPool::decode(tranche_proto::DESCRIPTORS).map_err(|error| Error::failed(error.to_string()))?;
+    let job = pool.get_message_by_name("tranche.v1.Job").ok_or_else(|| Error::failed("the job has no descriptor"))?;
+    Reader { environment }.message(root, &job)?.transcode_to().map_err(|error| Error::failed(error.to_string()))
+}
+
+/// Replaces each `${NAME}`. `$${` stands for `${` itself.
+pub fn expand(text: &str, environment: Environment) -> Result<String> {
+    let (mut expanded, mut rest) = (String::new(), text);
+    while let Some((before, after)) = rest.split_once("${") {
+        expanded.push_str(before);
+        rest = after;
+        if before.ends_with('$') {
+            expanded.push('{');
+            continue;
+        }
+        let is_name = |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        let (name, after) = after
+            .split_once('}')
+            .filter(|(name, _)| is_name(name))
+            .ok_or_else(|| Error::invalid("`${` starts no `${NAME}`. Write `$${` for the two signs themselves"))?;
+        let unset = || Error::invalid(format!("the environment variable {name} is not set"));
+        expanded.push_str(&environment(name).ok_or_else(unset)?);
+        rest = after;
+    }
+    Ok(expanded + rest)
+}
+
+struct Reader<'a> {
+    environment: Environment<'a>,
+}
+
+fn wrong(node: &MarkedYaml, message: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("line {}: {message}", node.span.start.line()))
+}
+
+fn unbuilt(node: &MarkedYaml, word: &str) -> Error {
+    wrong(node, format!("`{word}` is not available in this version of Tranche"))
+}
+
+fn scalar<'a>(node: &'a MarkedYaml) -> Option<&'a str> {
+    match &node.data {
+        YamlData::Representation(text, ..) => Some(text),
+        _ => None,
+    }
+}
+
+fn is_null(node: &MarkedYaml) -> bool {
+    matches!(&node.data, YamlData::Representation(text, ScalarStyle::Plain, _) if ["", "~", "null"].contains(&&**text))
+}
+
+/// A mapping's pairs, with those that `<<` brings in first, so that its own win.
+fn pairs<'a, 'y>(node: &'a MarkedYaml<'y>) -> Option<Vec<(&'a MarkedYaml<'y>, &'a MarkedYaml<'y>)>> {
+    let YamlData::Mapping(mapping) = &node.data else { return None };
+    let (merged, own): (Vec<_>, Vec<_>) = mapping.iter().partition(|(key, _)| scalar(key) == Some("<<"));
+    let merged = merged.into_iter().flat_map(|(_, value)| items(value).iter().rev()).map(pairs);
+    Some([merged.collect::<Option<Vec<_>>>()?.concat(), own].concat())
+}
+
+fn items<'a, 'y>(node: &'a MarkedYaml<'y>) -> &'a [MarkedYaml<'y>] {
+    match &node.data {
+        YamlData::Sequence(items) => items,
+        _ => std::slice::from_ref(node),
+    }
+}
+
+impl Reader<'_> {
+    fn message(&self, node: &MarkedYaml, descriptor: &MessageDescriptor) -> Result<DynamicMessage> {
+        let mut message = DynamicMessage::new(descriptor.clone());
+        let Some(pairs) = pairs(node) else {
+            if let Some(first) = descriptor.get_field(1) {
+                message.set_field(&first, self.field(node, &first)?);
+            }
+            return Ok(message);
+        };
+        let inline = descriptor.get_field_by_name(INLINE).and_then(|field| field.kind().as_message().cloned());
+        let holders = || [descriptor].into_iter().chain(&inline);
+        let fields = || holders().flat_map(MessageDescriptor::fields).filter(|field| field.name() != INLINE);
+        for (key, value) in pairs {
+            let name = scalar(key).ok_or_else(|| wrong(key, "a key must be a word"))?;
+            let Some(field) = fields().find(|field| field.json_name() == name) else {
+                if holders().flat_map(|holder| holder.reserved_names()).any(|r| r.to_lower_camel_case() == name) {
+                    return Err(unbuilt(key, name));
+                }
+                let known = nearest(name, fields().map(|field| field.json_name().to_owned())).unwrap_or_default();
+                return Err(wrong(key, format!("unknown key `{name}`. The nearest known key is `{known}`")));
+            };
+            // An empty `tables` or `columns` must not come to mean all of them.
+            if matches!(field.name(), "tables" | "columns") && (is_null(value) || items(value).is_empty()) {
+                return Err(wrong(key, format!("`{name}` is empty. Leave it out to copy all")));
+            }
+            if is_null(value) && field.name() != "invalid_dates" {
+                continue;
+            }
+            let value = self.field(value, &field)?;
+            if field.parent_message() == descriptor {
+                message.set_field(&field, value);
+            } else if let Some(Value::Message(settings)) = message.get_field_by_name_mut(INLINE) {
+                settings.set_field(&field, value);
+            }
+        }
+        Ok(message)
+    }
+
+    fn field(&self, node: &MarkedYaml, field: &FieldDescriptor) -> Result<Value> {
+        let name = field.json_name();
+        match field.kind() {
+            Kind::Message(entry) if field.is_map() => {
+                let pairs = pairs(node).ok_or_else(|| wrong(node, format!("`{name}` takes a mapping")))?;
+                let kind = entry.map_entry_value_field().kind();
+                let entries = pairs.into_iter().map(|(key, value)| {
+                    Ok((MapKey::String(self.text(key, name)?), self.single(value, name, &kind)?))
+                });
+                entries.collect::<Result<HashMap<_, _>>>().map(Value::Map)
+            }
+            kind if field.is_list() => {
+                items(node).iter().map(|item| self.single(item, name, &kind)).collect::<Result<_>>().map(Value::List)
+            }
+            kind => self.single(node, name, &kind),
+        }
+    }
+
+    fn single(&self, node: &MarkedYaml, name: &str, kind: &Kind) -> Result<Value> {
+        if let Kind::Message(descriptor) = kind {
+            return self.message(node, descriptor).map(Value::Message);
+        }
+        let text = self.text(node, name)?;
+        let not = |wanted: &str| wrong(node, format!("`{name}` takes {wanted}, not `{text}`"));
+        match kind {
+            Kind::Bool => text.to_lowercase().parse().map(Value::Bool).map_err(|_| not("true or false")),
+            Kind::Uint32 => text.replace('_', "").parse().map(Value::U32).map_err(|_| not("a whole number")),
+            Kind::Uint64 => text.replace('_', "").parse().map(Value::U64).map_err(|_| not("a whole number")),
+            Kind::Enum(choices) => {
+                let prefix = format!("{}_", choices.name().to_shouty_snake_case());
+                let full = format!("{prefix}{}", text.to_snake_case().to_uppercase());
+                match choices.get_value_by_name(&full).filter(|choice| choice.number() != 0) {
+                    Some(choice) => Ok(Value::EnumNumber(choice.number())),
+                    
+                    None if choices.reserved_names().any(|reserved| reserved == full) => {
+                        Err(unbuilt(node, &format!("{name}: {text}")))
+                    }
+                    None => Err(not(&words(choices).join(" or "))),
+                }
+            }
+            _ => Ok(Value::String(text)),
+        }
+    }
+
+    fn text(&self, node: &MarkedYaml, name: &str) -> Result<String> {
+        let text = scalar(node).ok_or_else(|| wrong(node, format!("`{name}` takes a plain value here")))?;
+        expand(text, self.environment).map_err(|error| wrong(node, error))
+    }
+}
+
+/// An enum's values as a job file spells them.
+fn words(choices: &EnumDescriptor) -> Vec<String> {
+    let prefix = choices.name().to_shouty_snake_case().len() + 1;
+    let spell = if choices.name() == "Variable" { str::to_lower_camel_case } else { str::to_lowercase };
+    choices.values().skip(1).map(|choice| spell(&choice.name()[prefix..])).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use tranche_proto::{Compression, InvalidDates, Mode};
+
+    use super::*;
+
+    fn parse(text: &str) -> Result<Job> {
+        read(text, &|name| (name == "AREA").then(|| "a: [b".to_owned()))
+    }
+
+    #[test]
+    fn shorthands_mean_the_long_form() {
+        let short = parse("{connections: {a: x}, before: B, tables: [t], mode: merge_direct, writeAs: parquet}");
+        let long = r#"{"connections": {"a": {"url": "x"}}, "before": ["B"], "tables": [{"from": "t"}],
+                       "mode": "merge_direct", "writeAs": {"type": "parquet"}}"#;
+        assert_eq!(short, parse(long));
+        assert_eq!(short.unwrap().settings.unwrap().mode(), Mode::MergeDirect);
+    }
+
+    #[test]
+    fn values_stay_as_typed_and_variables_stay_text() {
+        let job = parse(
+            "name: 007\ninvalidDates: null\nwriteAs: {compression: lz4}\ntables:\n\
+             - &first {from: t, where: \"a = '${AREA}' AND b = '$${x}'\"}\n- {<<: *first, from: u}",
+        )
+        .unwrap();
+        assert_eq!(job.name, "007");
+        assert_eq!(job.tables[1].from, "u");
+        assert_eq!(job.tables[1].r#where, "a = 'a: [b' AND b = '${x}'");
+        let settings = job.settings.unwrap();
+        assert_eq!(settings.invalid_dates(), InvalidDates::Null);
+        assert_eq!(settings.write_as.unwrap().compression(), Compression::Lz4);
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_line() {
+        for (text, message) in [
+            ("name: a\nparalelCopies: 2", "line 2: unknown key `paralelCopies`. The nearest known key is `parallelCopies`"),
+            ("tables:\n- from: t\n  rangerows: 5", "line 3: unknown key `rangerows`. The nearest known key is `rangeRows`"),
+            ("tables:\n- embed: []", "line 2: `embed` is not available in this version of Tranche"),
+            ("writeAs: avro", "line 1: `type: avro` is not available in this version of Tranche"),
+            ("names: camel", "line 1: `names` takes keep or lower or snake, not `camel`"),
+            ("rangeRows: -1", "line 1: `rangeRows` takes a whole number, not `-1`"),
+            ("sink: ${LAKE}", "line 1: the environment variable LAKE is not set"),
+            ("tables: []", "line 1: `tables` is empty. Leave it out to copy all"),
+        ] {
+            assert_eq!(parse(text).unwrap_err().message, message);
+        }
+        assert!(parse("sink: a\nsink: b").unwrap_err().message.starts_with("line 2"));
+    }
+}

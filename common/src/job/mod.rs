@@ -1,0 +1,136 @@
+//! Jobs: reading them from files, checking them, and what their keys mean.
+
+mod check;
+mod file;
+
+use std::time::Duration;
+
+pub use check::check;
+pub use file::{expand, read};
+use heck::ToSnakeCase;
+use prost::Message;
+use tranche_proto::{Connection, Job, Limits, Mode, Names, Settings};
+
+use crate::address::Address;
+use crate::{Error, Result};
+
+const DEFAULT_PARALLEL_COPIES: u32 = 4;
+
+pub trait JobExt {
+    /// The connection that `source` or `sink` stands for.
+    fn connection(&self, end: &str) -> Connection;
+
+    /// The end as it may be shown.
+    fn label(&self, end: &str) -> String;
+
+    /// The job as it may be stored: no password, and no connection that it does not use.
+    fn redacted(&self) -> Job;
+
+    /// The end without its login.
+    fn place(&self, end: &str) -> String;
+
+    /// What the job is known by between runs.
+    fn key(&self) -> String;
+
+    fn slots(&self) -> u32;
+}
+
+impl JobExt for Job {
+    fn connection(&self, end: &str) -> Connection {
+        self.connections.get(end).cloned().unwrap_or_else(|| Connection { url: end.to_owned(), ..Connection::default() })
+    }
+
+    fn label(&self, end: &str) -> String {
+        Address::parse(&self.connection(end).url).map(|address| address.to_string()).unwrap_or_default()
+    }
+
+    fn redacted(&self) -> Job {
+        let mut job = Job { connections: Default::default(), ..self.clone() };
+        for end in [&mut job.source, &mut job.sink] {
+            let url = self.label(end);
+            match self.connections.get(end) {
+                Some(named) => drop(job.connections.insert(end.clone(), Connection { url, ..named.clone() })),
+                None => *end = url,
+            }
+        }
+        job
+    }
+
+    fn place(&self, end: &str) -> String {
+        Address::parse(&self.connection(end).url).map(|address| address.place()).unwrap_or_default()
+    }
+
+    fn key(&self) -> String {
+        if !self.name.is_empty() {
+            return crate::digest(&format!("name {}", self.name));
+        }
+        let to = |settings: &Option<Settings>| settings.as_ref().and_then(|settings| settings.to.clone());
+        let mut tables: Vec<_> = self.tables.iter().map(|table| (&table.from, to(&table.settings))).collect();
+        tables.sort();
+        let known_by = (self.place(&self.source), self.place(&self.sink), to(&self.settings), tables);
+        crate::digest(&serde_json::json!(known_by).to_string())
+    }
+
+    fn slots(&self) -> u32 {
+        self.parallel_copies.unwrap_or(DEFAULT_PARALLEL_COPIES)
+    }
+}
+
+pub trait ModeExt: Copy {
+    /// Rows appear in the target as they are copied.
+    fn is_direct(self) -> bool;
+    fn is_merge(self) -> bool;
+    fn overwrites(self) -> bool;
+    /// As a job file spells it.
+    fn word(self) -> String;
+}
+
+impl ModeExt for Mode {
+    fn is_direct(self) -> bool {
+        matches!(self, Self::InsertDirect | Self::MergeDirect)
+    }
+
+    fn is_merge(self) -> bool {
+        matches!(self, Self::Merge | Self::MergeDirect)
+    }
+
+    fn overwrites(self) -> bool {
+        matches!(self, Self::TruncateInsert | Self::Replace)
+    }
+
+    fn word(self) -> String {
+        self.as_str_name().trim_start_matches("MODE_").to_lowercase()
+    }
+}
+
+/// `over` wins key by key. A key that holds a message is taken whole from one or the other.
+pub fn overlay(base: &Settings, over: &Settings) -> Settings {
+    let mut merged = base.clone();
+    // Decoding what was just encoded cannot fail.
+    let _ = merged.merge(&over.encode_to_vec()[..]);
+    merged.bad_rows = over.bad_rows.clone().or(merged.bad_rows);
+    merged.add_columns.extend(over.add_columns.clone());
+    merged
+}
+
+pub fn apply_names(names: Names, name: &str) -> String {
+    match names {
+        Names::Lower => name.to_lowercase(),
+        // A name of signs alone has no words to join.
+        Names::Snake => Some(name.to_snake_case()).filter(|snake| !snake.is_empty()).unwrap_or_else(|| name.to_owned()),
+        Names::Keep | Names::Unspecified => name.to_owned(),
+    }
+}
+
+/// `None` for a key that was left out.
+pub fn duration(key: &str, text: &str) -> Result<Option<Duration>> {
+    let parsed = (!text.is_empty()).then(|| humantime::parse_duration(text)).transpose();
+    parsed.map_err(|_| Error::invalid(format!("`{key}` is `{text}`, which is no length of time such as 90s, 5m or 2h")))
+}
+
+pub fn bytes_per_second(limits: &Limits) -> Result<Option<u64>> {
+    let text = &limits.bytes_per_second;
+    let size = || text.parse::<bytesize::ByteSize>().ok().map(|size| size.0).filter(|bytes| *bytes > 0);
+    let wrong = || Error::invalid(format!("`bytesPerSecond` is `{text}`, which is no size such as 50MB"));
+    (!text.is_empty()).then(|| size().ok_or_else(wrong)).transpose()
+}

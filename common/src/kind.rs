@@ -1,0 +1,162 @@
+//! The types that values travel as, and their Arrow twins.
+
+use std::fmt;
+use std::str::FromStr;
+
+use arrow_schema::{DataType, Field, IntervalUnit, TimeUnit};
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+/// `digits` counts the digits of a second's fraction.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Kind {
+    Boolean,
+    Int { bits: u8, signed: bool },
+    Float,
+    Double,
+    Decimal { precision: u8, scale: u8 },
+    /// An exact number of any size, as text.
+    Numeric,
+    Text { chars: Option<u32> },
+    Binary { bytes: Option<u32> },
+    Date,
+    Time { digits: u8 },
+    /// A time that can be negative or pass 24 hours.
+    Duration { digits: u8 },
+    Timestamp { digits: u8 },
+    TimestampTz { digits: u8 },
+    Interval,
+    Uuid,
+    Json,
+    List(Box<Kind>),
+    /// The text that the source itself prints for the value.
+    Verbatim,
+    /// The source's own bytes, for a sink of the same kind.
+    Native,
+}
+
+/// The most digits that an Arrow decimal holds.
+pub const MAX_DECIMAL_DIGITS: u8 = 76;
+
+impl Kind {
+    pub const TEXT: Self = Self::Text { chars: None };
+    pub const BINARY: Self = Self::Binary { bytes: None };
+    pub const INT64: Self = Self::int(64);
+
+    pub const fn int(bits: u8) -> Self {
+        Self::Int { bits, signed: true }
+    }
+
+    /// Whether a source can hold a zero or infinite value of this kind.
+    pub fn is_dated(&self) -> bool {
+        matches!(self, Self::Date | Self::Timestamp { .. } | Self::TimestampTz { .. })
+    }
+
+    pub fn field(&self, name: &str, nullable: bool) -> Field {
+        let field = Field::new(name, self.data_type(), nullable);
+        let extension = match self {
+            Self::Uuid => "arrow.uuid",
+            Self::Json => "arrow.json",
+            Self::Native => "tranche.native",
+            _ => return field,
+        };
+        let metadata = [("ARROW:extension:name", extension), ("ARROW:extension:metadata", "")];
+        field.with_metadata(std::collections::HashMap::from(metadata.map(|(key, value)| (key.to_owned(), value.to_owned()))))
+    }
+
+    pub fn data_type(&self) -> DataType {
+        match *self {
+            Self::Boolean => DataType::Boolean,
+            Self::Int { bits: ..=8, signed: true } => DataType::Int8,
+            Self::Int { bits: ..=16, signed: true } | Self::Int { bits: ..=8, .. } => DataType::Int16,
+            Self::Int { bits: ..=32, signed: true } | Self::Int { bits: ..=31, .. } => DataType::Int32,
+            Self::Int { signed: true, .. } | Self::Int { bits: ..=63, .. } => DataType::Int64,
+            Self::Int { .. } => DataType::UInt64,
+            Self::Float => DataType::Float32,
+            Self::Double => DataType::Float64,
+            Self::Decimal { precision: precision @ ..=18, scale } => DataType::Decimal64(precision, scale as i8),
+            Self::Decimal { precision: precision @ ..=38, scale } => DataType::Decimal128(precision, scale as i8),
+            Self::Decimal { precision, scale } => DataType::Decimal256(precision, scale as i8),
+            Self::Numeric | Self::Text { .. } | Self::Json | Self::Verbatim => DataType::Utf8,
+            Self::Binary { .. } | Self::Native => DataType::Binary,
+            Self::Date => DataType::Date32,
+            Self::Time { .. } => DataType::Time64(TimeUnit::Microsecond),
+            Self::Duration { .. } => DataType::Duration(TimeUnit::Microsecond),
+            Self::Timestamp { .. } => DataType::Timestamp(TimeUnit::Microsecond, None),
+            Self::TimestampTz { .. } => DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
+            Self::Interval => DataType::Interval(IntervalUnit::MonthDayNano),
+            Self::Uuid => DataType::FixedSizeBinary(16),
+            Self::List(ref element) => DataType::List(element.field("element", true).into()),
+        }
+    }
+}
+
+/// Reads the type of a `cast`.
+impl FromStr for Kind {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let name = text.to_lowercase().replace(' ', "");
+        let decimal = || {
+            let sizes = name.strip_prefix("decimal(")?.strip_suffix(')')?;
+            let (precision, scale) = sizes.split_once(',').unwrap_or((sizes, "0"));
+            let (precision, scale) = (precision.parse().ok()?, scale.parse().ok()?);
+            ((1..=MAX_DECIMAL_DIGITS).contains(&precision) && scale <= precision)
+                .then_some(Self::Decimal { precision, scale })
+        };
+        Ok(match name.as_str() {
+            "boolean" => Self::Boolean,
+            "int16" => Self::int(16),
+            "int32" => Self::int(32),
+            "int64" => Self::INT64,
+            "float" => Self::Float,
+            "double" => Self::Double,
+            "text" => Self::TEXT,
+            "binary" => Self::BINARY,
+            "date" => Self::Date,
+            "time" => Self::Time { digits: 6 },
+            "timestamp" => Self::Timestamp { digits: 6 },
+            "timestamptz" => Self::TimestampTz { digits: 6 },
+            "interval" => Self::Interval,
+            "uuid" => Self::Uuid,
+            "json" => Self::Json,
+            _ => decimal().ok_or_else(|| {
+                Error::invalid(format!("`{text}` is not a type to cast to")).advise(
+                    "Use boolean, int16, int32, int64, float, double, decimal(p,s) with p up to 76, text, binary, \
+                     date, time, timestamp, timestamptz, interval, uuid or json",
+                )
+            })?,
+        })
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut timed = |name: &str, digits: u8| match digits {
+            6 => f.write_str(name),
+            _ => write!(f, "{name}({digits})"),
+        };
+        match self {
+            Self::Time { digits } => timed("time", *digits),
+            Self::Duration { digits } => timed("duration", *digits),
+            Self::Timestamp { digits } => timed("timestamp", *digits),
+            Self::TimestampTz { digits } => timed("timestamptz", *digits),
+            Self::Int { bits, signed } => write!(f, "{}int{bits}", if *signed { "" } else { "u" }),
+            Self::Decimal { precision, scale } => write!(f, "decimal({precision},{scale})"),
+            Self::Text { chars: Some(chars) } => write!(f, "text of at most {chars} characters"),
+            Self::Binary { bytes: Some(bytes) } => write!(f, "binary of at most {bytes} bytes"),
+            Self::Text { .. } | Self::Verbatim => f.write_str("text"),
+            Self::Binary { .. } | Self::Native => f.write_str("binary"),
+            Self::List(element) => write!(f, "list of {element}"),
+            Self::Boolean => f.write_str("boolean"),
+            Self::Float => f.write_str("float"),
+            Self::Double => f.write_str("double"),
+            Self::Numeric => f.write_str("numeric"),
+            Self::Date => f.write_str("date"),
+            Self::Interval => f.write_str("interval"),
+            Self::Uuid => f.write_str("uuid"),
+            Self::Json => f.write_str("json"),
+        }
+    }
+}

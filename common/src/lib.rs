@@ -1,0 +1,22 @@
+//! The vocabulary that the coordinator, the workers and the connectors share.
+
+pub mod address;
+pub mod batch;
+pub mod crash;
+mod error;
+pub mod job;
+pub mod kind;
+pub mod plan;
+pub mod range;
+pub mod schema;
+pub mod sink;
+pub mod source;
+pub mod task;
+pub mod value;
+
+pub use error::{Error, ErrorKind, Result, nearest};
+
+/// A short name, safe in SQL and in paths, that is the same for the same text in every version.
+pub fn digest(text: &str) -> String {
+    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(text.as_bytes()))
+}

@@ -1,0 +1,164 @@
+//! One table's way from the job's words to a plan that workers can follow.
+
+use serde::{Deserialize, Serialize};
+use tranche_proto::{InvalidDates, Mode, Settings, Table, Verify};
+
+use crate::batch::{Lane, Origin};
+use crate::job::ModeExt;
+use crate::kind::Kind;
+use crate::schema::{Definition, TableName};
+use crate::source::SourceTable;
+
+/// One table of a job, with its name found and the job's defaults filled in.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TableSpec {
+    /// `None` for a query.
+    pub from: Option<TableName>,
+    /// Leaves out the rows of inheriting tables, because the job copies those by themselves.
+    pub only: bool,
+    pub to: TableName,
+    /// The two names as the user would type them.
+    pub from_label: String,
+    pub to_label: String,
+    /// Its own `settings` are empty.
+    pub entry: Table,
+    pub settings: Settings,
+}
+
+impl TableSpec {
+    pub fn mode(&self) -> Mode {
+        match self.settings.mode() {
+            Mode::Unspecified => Mode::Insert,
+            mode => mode,
+        }
+    }
+
+    pub fn nulls_invalid_dates(&self) -> bool {
+        self.settings.invalid_dates() == InvalidDates::Null
+    }
+
+    pub fn counts_rows(&self) -> bool {
+        self.settings.verify() != Verify::None
+    }
+
+    pub fn skippable_rows(&self) -> u64 {
+        self.settings.bad_rows.as_ref().map_or(0, |bad_rows| bad_rows.skip)
+    }
+
+    /// The table's own `before`, which `replace` skips.
+    pub fn before(&self) -> &[String] {
+        if self.mode() == Mode::Replace { &[] } else { &self.entry.before }
+    }
+}
+
+/// A table as it should arrive, before the sink has had its say.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Draft {
+    pub run: String,
+    pub job: String,
+    /// Unique to this run, table and start. Staging and receipts are named by it.
+    pub tag: String,
+    pub spec: TableSpec,
+    /// With the job's columns, names and casts. Foreign keys name the sink's tables.
+    pub definition: Definition,
+    /// One for each column of `definition`.
+    pub feeds: Vec<Feed>,
+    /// The rows must wait for publication whatever the mode.
+    pub must_stage: bool,
+    /// The most connections that one step may use.
+    pub parallel: u32,
+    pub warnings: Vec<String>,
+}
+
+impl Draft {
+    pub fn is_staged(&self) -> bool {
+        self.must_stage || !self.spec.mode().is_direct()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Feed {
+    pub origin: Origin,
+    pub cast: Option<Kind>,
+}
+
+/// The sink's answer to a draft.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Target {
+    /// The columns that are written, in the order of the batches.
+    pub columns: Vec<TargetColumn>,
+    /// The run makes the table, with the draft's keys.
+    pub creates: bool,
+    pub holds_rows: bool,
+    /// Tables that the existing target refers to, and that refer to it.
+    pub parents: Vec<TableName>,
+    pub children: Vec<TableName>,
+    /// Compares with [`SourceTable::place`].
+    pub place: String,
+    /// The rows in a batch that suit the writer.
+    pub batch_rows: u64,
+    /// For `plan` to print.
+    pub ddl: Vec<String>,
+    pub warnings: Vec<String>,
+    /// Whatever else the sink wants to remember.
+    pub detail: serde_json::Value,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TargetColumn {
+    /// Its index in the draft.
+    pub feed: usize,
+    pub name: String,
+    pub kind: Kind,
+    /// As the sink spells it.
+    pub type_name: String,
+    pub nullable: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TablePlan {
+    pub source: SourceTable,
+    pub draft: Draft,
+    pub target: Target,
+}
+
+/// The lanes of a table's batches: the target's columns, then any that only serve to name a row.
+pub struct Layout {
+    pub lanes: Vec<Lane>,
+    /// The lanes that hold the row's key.
+    pub key: Vec<usize>,
+}
+
+impl TablePlan {
+    pub fn spec(&self) -> &TableSpec {
+        &self.draft.spec
+    }
+
+    pub fn layout(&self) -> Layout {
+        let columns = &self.source.definition.columns;
+        let lanes = self.target.columns.iter().map(|column| {
+            let Feed { origin, cast } = self.draft.feeds[column.feed].clone();
+            let name = match origin {
+                Origin::Column(index) => columns[index].name.clone(),
+                Origin::Constant(_) => column.name.clone(),
+            };
+            Lane { origin, name, cast, kind: column.kind.clone(), nullable: column.nullable }
+        });
+        let mut lanes: Vec<Lane> = lanes.collect();
+        let definition = &self.source.definition;
+        let names = definition.primary_key.as_ref().or(definition.row_key()).into_iter().flat_map(|key| key.columns());
+        let key = names.filter_map(|name| columns.iter().position(|column| column.name == name)).map(|index| {
+            let Kind::Binary { .. } = columns[index].kind else { return (index, Kind::TEXT) };
+            (index, Kind::BINARY)
+        });
+        let key = key.map(|(index, kind)| {
+            let origin = Origin::Column(index);
+            lanes.iter().position(|lane| lane.origin == origin && lane.kind != Kind::Native).unwrap_or_else(|| {
+                
+                lanes.push(Lane { origin, name: columns[index].name.clone(), cast: None, kind, nullable: true });
+                lanes.len() - 1
+            })
+        });
+        Layout { key: key.collect(), lanes }
+    }
+}

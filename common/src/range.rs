@@ -1,0 +1,91 @@
+//! Keys, the ranges between them, and how far a range has come.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// One part of a key, exact. Only the source's server ever compares two.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum KeyPart {
+    Int(i64),
+    UInt(u64),
+    /// The bits of a double.
+    Float(u64),
+    Text(String),
+    Bytes(#[serde(with = "hex")] Vec<u8>),
+}
+
+/// A key, or its first parts, which stand for every key that starts with them.
+pub type Key = Vec<KeyPart>;
+
+/// Never given twice within a table.
+pub type RangeId = u32;
+
+/// The rows with `low < key <= high`. A missing bound is open.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Bounds {
+    pub low: Option<Key>,
+    pub high: Option<Key>,
+    /// The range is among the rows with NULL in a split column.
+    pub nulls: bool,
+}
+
+/// A part of a range that was cut.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cut {
+    /// The piece's upper bound. The last piece has none: it ends where the range did.
+    pub high: Option<Key>,
+    pub rows: u64,
+    /// The piece is still too large, and is cut again before it is copied.
+    pub again: bool,
+}
+
+/// What a range has made durable. A table sink stores it as the receipt, and the coordinator as the checkpoint.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    pub cursor: Option<Key>,
+    pub read: u64,
+    /// As the sink itself counted.
+    pub written: u64,
+    pub skipped: u64,
+    pub fingerprint: u64,
+    pub files: Vec<PendingFile>,
+    pub end: Option<Ending>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Ending {
+    Complete,
+    /// The range proved too large. It ends at its cursor, and the rest is cut again.
+    HandedBack,
+}
+
+/// A whole, synced file that readers do not see yet.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PendingFile {
+    /// The name that it will be published under.
+    pub name: String,
+    pub rows: u64,
+    pub bytes: u64,
+}
+
+impl fmt::Display for KeyPart {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Int(number) => number.fmt(f),
+            Self::UInt(number) => number.fmt(f),
+            Self::Float(bits) => f64::from_bits(*bits).fmt(f),
+            Self::Text(text) => text.fmt(f),
+            Self::Bytes(bytes) => write!(f, "0x{}", hex::encode(bytes)),
+        }
+    }
+}
+
+impl fmt::Display for Bounds {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let show = |key: &Key| key.iter().map(KeyPart::to_string).collect::<Vec<_>>().join("/");
+        let (low, high) = (self.low.as_ref().map(show), self.high.as_ref().map(show));
+        let nulls = if self.nulls { "NULL " } else { "" };
+        write!(f, "{nulls}({}, {}]", low.as_deref().unwrap_or("start"), high.as_deref().unwrap_or("end"))
+    }
+}

@@ -1,0 +1,171 @@
+//! What a table looks like, in terms that every store can read.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::kind::Kind;
+use crate::{Error, Result, nearest};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TableName {
+    pub schema: Option<String>,
+    pub name: String,
+}
+
+impl TableName {
+    pub fn new(schema: Option<&str>, name: impl Into<String>) -> Self {
+        Self { schema: schema.map(str::to_owned), name: name.into() }
+    }
+
+    /// Another table in the same schema.
+    pub fn sibling(&self, name: impl Into<String>) -> Self {
+        Self::new(self.schema.as_deref(), name)
+    }
+
+    /// The name as a user would type it.
+    pub fn short(&self, default_schema: Option<&str>) -> String {
+        if self.schema.as_deref() == default_schema { self.name.clone() } else { self.to_string() }
+    }
+}
+
+impl fmt::Display for TableName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.schema {
+            Some(schema) => write!(f, "{schema}.{}", self.name),
+            None => f.write_str(&self.name),
+        }
+    }
+}
+
+/// Fields named `native` are in the source's own SQL, and only a sink of the same engine reads them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Definition {
+    /// `postgres`, `mysql`, `mariadb` or `sqlite`.
+    pub engine: String,
+    pub columns: Vec<Column>,
+    pub primary_key: Option<Index>,
+    pub indexes: Vec<Index>,
+    pub foreign_keys: Vec<ForeignKey>,
+    pub comment: Option<String>,
+    /// The number of its CHECK constraints.
+    pub checks: usize,
+    /// Checks, partitions and the like. They name columns, so they are dropped when a column changes.
+    pub native: Option<serde_json::Value>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Column {
+    pub name: String,
+    pub kind: Kind,
+    /// As the source spells it. Empty once the column is cast.
+    pub type_name: String,
+    pub nullable: bool,
+    pub default: Option<DefaultValue>,
+    /// The column numbers new rows by itself.
+    pub counter: bool,
+    pub generated: bool,
+    /// It takes the present time whenever its row changes.
+    pub updates_itself: bool,
+    pub comment: Option<String>,
+    pub native: Option<serde_json::Value>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum DefaultValue {
+    Constant(String),
+    Now,
+    RandomUuid,
+    /// SQL that only the source's engine is known to understand.
+    Expression(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Index {
+    pub name: String,
+    pub unique: bool,
+    /// Empty for an index that only its own engine can build, such as one on an expression.
+    pub parts: Vec<IndexPart>,
+    /// It orders whole columns as `ORDER BY` does, so rows can be paged by it.
+    pub plain: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct IndexPart {
+    pub column: String,
+    pub descending: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ForeignKey {
+    pub name: String,
+    pub columns: Vec<String>,
+    pub parent: TableName,
+    pub parent_columns: Vec<String>,
+    /// `CASCADE`, `RESTRICT`, `SET NULL`, `SET DEFAULT` or `NO ACTION`.
+    pub on_delete: String,
+    pub on_update: String,
+    /// Such as `DEFERRABLE INITIALLY DEFERRED`.
+    pub timing: String,
+    /// The one partition that holds the key, if not the whole table.
+    pub partition: Option<String>,
+}
+
+impl Column {
+    pub fn new(name: impl Into<String>, kind: Kind) -> Self {
+        Self {
+            name: name.into(),
+            kind,
+            type_name: String::new(),
+            nullable: true,
+            default: None,
+            counter: false,
+            generated: false,
+            updates_itself: false,
+            comment: None,
+            native: None,
+        }
+    }
+}
+
+impl Index {
+    pub fn columns(&self) -> impl Iterator<Item = &str> {
+        self.parts.iter().map(|part| part.column.as_str())
+    }
+
+    /// Whether the index is on exactly these columns, in any order.
+    pub fn is_on(&self, columns: &[String]) -> bool {
+        self.parts.len() == columns.len() && self.parts.iter().all(|part| columns.contains(&part.column))
+    }
+}
+
+impl Definition {
+    /// The column that the job's `key` names.
+    pub fn find(&self, name: &str, key: &str) -> Result<usize> {
+        let names = || self.columns.iter().map(|column| column.name.as_str());
+        position_of(name, names()).ok_or_else(|| {
+            let error = Error::invalid(format!("`{key}` names the column `{name}`, which is not there"));
+            error.advise(format!("The nearest is `{}`", nearest(name, names()).unwrap_or_default()))
+        })
+    }
+
+    pub fn column(&self, name: &str) -> Option<&Column> {
+        self.columns.iter().find(|column| column.name == name)
+    }
+
+    /// The primary key, then the other unique indexes on whole columns.
+    pub fn unique_keys(&self) -> impl Iterator<Item = &Index> {
+        self.primary_key.iter().chain(&self.indexes).filter(|index| index.unique && index.plain)
+    }
+
+    /// The first unique key that no row can leave NULL.
+    pub fn row_key(&self) -> Option<&Index> {
+        self.unique_keys().find(|key| key.columns().all(|name| self.column(name).is_some_and(|c| !c.nullable)))
+    }
+}
+
+/// Finds a name as it is spelt, or else ignoring case.
+pub fn position_of<'a>(name: &str, names: impl Iterator<Item = &'a str> + Clone) -> Option<usize> {
+    let lower = name.to_lowercase();
+    names.clone().position(|other| other == name).or_else(|| { names }.position(|other| other.to_lowercase() == lower))
+}

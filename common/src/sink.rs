@@ -1,0 +1,120 @@
+//! What a store must do to be written to. Every step can be run again after a crash in its middle.
+
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use tranche_proto::Mode;
+
+use crate::Result;
+use crate::plan::{Draft, TablePlan, Target};
+use crate::range::{Progress, RangeId};
+
+#[async_trait]
+pub trait Sink: Send + Sync {
+    /// Connects, and says what the store can do. Changes nothing.
+    async fn probe(&self) -> Result<Abilities>;
+
+    /// Decides how a table will be written, and in which kinds. Changes nothing.
+    async fn design(&self, draft: &Draft) -> Result<Target>;
+
+    /// Creates what the ranges write into, and gives the target as it now is. `resumed`: ranges may have
+    /// been written already, so what is missing must not be created anew.
+    async fn prepare(&self, plan: &TablePlan, resumed: bool) -> Result<Target>;
+
+    /// Starts an attempt at a range, shuts out all earlier ones, and says where to start.
+    async fn open(&self, plan: Arc<TablePlan>, attempt: Attempt) -> Result<(Box<dyn Writer>, Progress)>;
+
+    /// Checks that every range is still there, and does the slow work that readers do not see.
+    async fn seal(&self, table: &Delivery) -> Result<Sealed>;
+
+    /// Makes tables visible, once. Tables in one layer may refer to each other and to earlier layers.
+    async fn publish(&self, layers: &[Vec<Delivery>]) -> Result<Published>;
+
+    /// Runs the user's SQL, each statement once.
+    async fn run_hook(&self, hook: &Hook) -> Result<()>;
+
+    /// Removes a table's receipts, then all else that is not published.
+    async fn clean_up(&self, table: &Delivery) -> Result<()>;
+
+    /// Removes the receipts of the run's own hooks.
+    async fn clean_up_run(&self, run: &str) -> Result<()>;
+}
+
+#[async_trait]
+pub trait Writer: Send {
+    /// Takes rows, and says how many the sink counted. After an error of the kind `Data` none of them is
+    /// taken, and the writer can go on.
+    async fn write(&mut self, rows: RecordBatch) -> Result<u64>;
+
+    /// Whether a checkpoint is worth its cost now.
+    fn wants_commit(&self) -> bool;
+
+    /// Makes all rows so far durable together with `progress`, adding its own files to it.
+    /// Fails if a later attempt has shut this one out.
+    async fn commit(&mut self, progress: &mut Progress) -> Result<()>;
+
+    /// The coordinator has stored this progress.
+    async fn acknowledged(&mut self, _progress: &Progress) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Declared as data, so that a job is refused before it starts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Abilities {
+    pub engine: String,
+    pub modes: Vec<Mode>,
+    /// Tables are folders, and there is no SQL.
+    pub files: bool,
+    /// `None`: the store has no schemas, and a dot is part of a name.
+    pub default_schema: Option<String>,
+    /// Names that differ only in case are one table.
+    pub folds_case: bool,
+}
+
+pub struct Attempt {
+    pub range: RangeId,
+    pub epoch: u64,
+    /// What the coordinator has stored. A sink with receipts goes by those.
+    pub checkpoint: Progress,
+}
+
+/// A table with what the coordinator knows of its ranges.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Delivery {
+    pub plan: Arc<TablePlan>,
+    pub ranges: Vec<(RangeId, Progress)>,
+    /// What `seal` found to replace.
+    pub replaces: Vec<String>,
+}
+
+impl Delivery {
+    pub fn written(&self) -> u64 {
+        self.ranges.iter().map(|(_, progress)| progress.written).sum()
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Sealed {
+    /// Ranges that the sink no longer holds whole. They are copied again.
+    pub lost: Vec<RangeId>,
+    /// Earlier runs whose files go at publication. Fixed here, so that a late attempt deletes no newer ones.
+    pub replaces: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Published {
+    Done { warnings: Vec<String> },
+    /// The sink has lost rows since they were sealed, and nothing was published.
+    Lost,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Hook {
+    BeforeRun { run: String, statements: Vec<String> },
+    AfterRun { run: String, statements: Vec<String> },
+    AfterTable(Arc<TablePlan>),
+}

@@ -1,0 +1,158 @@
+//! What a store must do to be read from.
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+use crate::batch::{Batcher, Lane};
+use crate::plan::TableSpec;
+use crate::range::{Bounds, Cut, Ending};
+use crate::schema::{Definition, TableName};
+
+/// A source never writes, and takes no lock that a writer would wait for unless a snapshot is demanded.
+#[async_trait]
+pub trait Source: Send + Sync {
+    /// Lists what is there. `schemas` are those that the job names, beyond what the URL covers.
+    async fn list(&self, schemas: &[String]) -> Result<Listing>;
+
+    /// The databases on the server, if the URL names none.
+    async fn databases(&self) -> Result<Option<Vec<Entry>>> {
+        Ok(None)
+    }
+
+    /// Describes a table, checks the right to read it, and chooses how. `in_snapshot`: ranges will share one.
+    async fn inspect(&self, spec: &TableSpec, in_snapshot: bool) -> Result<SourceTable>;
+
+    /// Cuts a range into pieces of about `rows` rows, in key order. The cuts may be poor but must be in order.
+    async fn split(&self, table: &SourceTable, bounds: &Bounds, rows: u64) -> Result<Vec<Cut>>;
+
+    /// Fixes a point in time for up to `readers` reads at once. It lasts until the result is dropped.
+    async fn hold_snapshot(&self, tables: &[TableName], readers: u32) -> Result<Box<dyn HeldSnapshot>>;
+
+    /// Pushes each row of the range once, and sends the last batch. A batch's cursor, given back as the
+    /// lower bound, must yield exactly the rows after that batch.
+    async fn read(&self, read: Read<'_>, out: &mut Batcher) -> Result<Ending>;
+
+    /// Facts about the table now. See [`SourceTable::marks`].
+    async fn marks(&self, table: &SourceTable) -> Result<Vec<String>>;
+
+    /// The sum of all rows' fingerprints at one moment, for a table that is read by position.
+    async fn fingerprint(&self, table: &SourceTable, lanes: &[Lane]) -> Result<u64>;
+}
+
+#[async_trait]
+pub trait HeldSnapshot: Send {
+    fn snapshot(&self) -> Snapshot;
+
+    /// Fails once the snapshot is gone.
+    async fn check(&mut self) -> Result<()>;
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub id: String,
+    /// Only the worker that holds it can read under it.
+    pub local: bool,
+}
+
+pub struct Read<'a> {
+    pub table: &'a SourceTable,
+    pub bounds: Bounds,
+    pub snapshot: Option<&'a str>,
+    /// The most rows in one query, where the table can be paged.
+    pub page_rows: u64,
+    /// The range is handed back after this many rows, where the table can be paged.
+    pub most_rows: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Listing {
+    pub engine: String,
+    pub default_schema: Option<String>,
+    /// A snapshot costs the source no lock, so `consistency: auto` takes one.
+    pub free_snapshots: bool,
+    pub entries: Vec<Entry>,
+    /// Views, triggers and routines, each with its sort.
+    pub not_carried: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub name: TableName,
+    pub kind: EntryKind,
+    /// Part of "every table". Others are copied only when named.
+    pub in_scope: bool,
+    /// The tables whose rows include this one's.
+    pub parents: Vec<TableName>,
+    pub key: Vec<String>,
+    pub rows: Option<u64>,
+    pub bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EntryKind {
+    Database,
+    Table,
+    Partition,
+    View,
+    Folder,
+    File,
+}
+
+impl Entry {
+    pub fn new(name: TableName, kind: EntryKind) -> Self {
+        Self { name, kind, in_scope: true, parents: Vec::new(), key: Vec::new(), rows: None, bytes: None }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SourceTable {
+    /// `None` for a query.
+    pub name: Option<TableName>,
+    pub definition: Definition,
+    /// What follows `FROM`.
+    pub relation: String,
+    pub filter: Option<String>,
+    /// A view or a query, which has no index to page by.
+    pub derived: bool,
+    pub access: Access,
+    pub rows: u64,
+    pub row_bytes: u64,
+    /// The same text for the same table, by whatever URL it was reached.
+    pub place: String,
+    /// Facts that all still hold unless the table was altered or emptied.
+    pub marks: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+/// How a table is cut into ranges and pages. With no key it is one stream.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Access {
+    pub key: Vec<KeyColumn>,
+    /// No two rows share the key, so a range can be paged, resumed and handed back.
+    pub unique: bool,
+    /// The index that holds the rows in the key's order, if one is known to.
+    pub index: Option<String>,
+    /// The key is a place in storage, which a row can leave.
+    pub positional: bool,
+    /// What pages the rows that have NULL in the key. Empty: they are read in one query.
+    pub null_key: Vec<KeyColumn>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KeyColumn {
+    /// Its index among the table's columns. A position has none.
+    pub column: Option<usize>,
+    /// What is compared and ordered.
+    pub sql: String,
+    pub descending: bool,
+    pub nullable: bool,
+}
+
+impl Access {
+    /// The key of a range, and whether it is unique there.
+    pub fn key_within(&self, bounds: &Bounds) -> (&[KeyColumn], bool) {
+        if bounds.nulls { (&self.null_key, !self.null_key.is_empty()) } else { (&self.key, self.unique) }
+    }
+}

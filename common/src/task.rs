@@ -1,0 +1,82 @@
+//! What a coordinator asks of a worker, and what comes back.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tranche_proto::Connection;
+
+use crate::Error;
+use crate::plan::{Draft, TablePlan, TableSpec, Target};
+use crate::range::{Bounds, Cut, Progress, RangeId};
+use crate::schema::TableName;
+use crate::sink::{Abilities, Delivery, Hook, Published, Sealed};
+use crate::source::{Listing, Snapshot, SourceTable};
+
+/// It holds passwords, so it is neither stored nor printed.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Task {
+    pub source: Connection,
+    pub sink: Connection,
+    pub step: Step,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Step {
+    List { schemas: Vec<String> },
+    /// Lists for a person, who is shown the databases if the URL names none.
+    Browse,
+    Probe,
+    /// Reports the snapshot, then lasts until its lease is revoked.
+    Hold { tables: Vec<TableName>, readers: u32 },
+    Inspect { spec: Box<TableSpec>, in_snapshot: bool },
+    Design(Box<Draft>),
+    Prepare { plan: Arc<TablePlan>, resumed: bool },
+    Split { plan: Arc<TablePlan>, bounds: Bounds, rows: u64 },
+    Copy(Box<CopyRange>),
+    /// Looks whether the source changed under the copy. With `fingerprint`, row by row.
+    Recheck { plan: Arc<TablePlan>, fingerprint: bool },
+    Seal(Delivery),
+    Publish(Vec<Vec<Delivery>>),
+    Hook(Hook),
+    CleanUp(Delivery),
+    CleanUpRun,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CopyRange {
+    pub plan: Arc<TablePlan>,
+    pub range: RangeId,
+    pub bounds: Bounds,
+    pub checkpoint: Progress,
+    pub snapshot: Option<String>,
+    pub page_rows: u64,
+    pub batch_rows: u64,
+    /// The range is handed back once it holds this many rows.
+    pub most_rows: u64,
+    /// Rows that the table's other ranges have skipped.
+    pub skipped_elsewhere: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// Asks only whether the lease still holds.
+    Alive,
+    Holding(Snapshot),
+    /// With an `end`, it finishes the task.
+    Checkpoint(Progress),
+    Done(Outcome),
+    Failed(Error),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Outcome {
+    Nothing,
+    Listed(Listing),
+    Probed(Abilities),
+    Inspected(Box<SourceTable>),
+    Targeted(Box<Target>),
+    Cut(Vec<Cut>),
+    Rechecked { marks: Vec<String>, fingerprint: Option<u64> },
+    Sealed(Sealed),
+    Published(Published),
+}

@@ -1,0 +1,111 @@
+//! Dates and times as numbers and as ISO 8601 text.
+
+use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, Timelike};
+
+use super::Value;
+
+pub const SECOND: i64 = 1_000_000;
+pub const DAY: i64 = 86_400 * SECOND;
+const DAYS_BEFORE_1970: i32 = 719_163;
+/// The calendar repeats after 400 years.
+const DAYS_IN_400_YEARS: i64 = 146_097;
+
+/// Days since 1970, if there is such a date.
+#[inline]
+pub fn days(year: i32, month: u32, day: u32) -> Option<i32> {
+    NaiveDate::from_ymd_opt(year, month, day).map(|date| date.num_days_from_ce() - DAYS_BEFORE_1970)
+}
+
+#[inline]
+pub fn micros(hours: i64, minutes: u8, seconds: u8, micros: u32) -> i64 {
+    ((hours * 60 + i64::from(minutes)) * 60 + i64::from(seconds)) * SECOND + i64::from(micros)
+}
+
+#[inline]
+fn write_padded(out: &mut Vec<u8>, number: u64, width: usize) {
+    let mut buffer = itoa::Buffer::new();
+    let digits = buffer.format(number).as_bytes();
+    out.resize(out.len() + width.saturating_sub(digits.len()), b'0');
+    out.extend_from_slice(digits);
+}
+
+#[inline]
+fn write_pair(out: &mut Vec<u8>, separator: u8, number: u8) {
+    out.extend_from_slice(&[separator, b'0' + number / 10, b'0' + number % 10]);
+}
+
+#[inline]
+pub fn write_ymd(out: &mut Vec<u8>, year: i64, month: u8, day: u8) {
+    if year < 0 {
+        out.push(b'-');
+    }
+    write_padded(out, year.unsigned_abs(), 4);
+    write_pair(out, b'-', month);
+    write_pair(out, b'-', day);
+}
+
+pub fn write_date(out: &mut Vec<u8>, days: i64) {
+    // PostgreSQL's dates go further than chrono's, so whole cycles are counted apart.
+    let within = days.rem_euclid(DAYS_IN_400_YEARS) as i32;
+    let date = NaiveDate::from_num_days_from_ce_opt(within + DAYS_BEFORE_1970).unwrap_or_default();
+    let year = i64::from(date.year()) + 400 * days.div_euclid(DAYS_IN_400_YEARS);
+    write_ymd(out, year, date.month() as u8, date.day() as u8);
+}
+
+pub fn write_time(out: &mut Vec<u8>, micros: i64) {
+    if micros < 0 {
+        out.push(b'-');
+    }
+    let (seconds, fraction) = (micros.unsigned_abs() / 1_000_000, micros.unsigned_abs() % 1_000_000);
+    write_padded(out, seconds / 3600, 2);
+    write_pair(out, b':', (seconds / 60 % 60) as u8);
+    write_pair(out, b':', (seconds % 60) as u8);
+    if fraction > 0 {
+        out.push(b'.');
+        write_padded(out, fraction, 6);
+        while out.pop_if(|digit| *digit == b'0').is_some() {}
+    }
+}
+
+pub fn write_timestamp(out: &mut Vec<u8>, micros: i64) {
+    write_date(out, micros.div_euclid(DAY));
+    out.push(b' ');
+    write_time(out, micros.rem_euclid(DAY));
+}
+
+/// Reads `-838:59:59.5` or `12:30`.
+pub fn parse_time(text: &str) -> Option<i64> {
+    let (sign, body) = text.strip_prefix('-').map_or((1, text), |body| (-1, body));
+    let (hours, rest) = body.split_once(':')?;
+    let rest = if rest.contains(':') { format!("0:{rest}") } else { format!("0:{rest}:00") };
+    let time = chrono::NaiveTime::parse_from_str(&rest, "%H:%M:%S%.f").ok().filter(is_whole_micros)?;
+    let hours = hours.parse::<u32>().ok().filter(|hours| *hours < 1 << 30)?;
+    Some(sign * micros(hours.into(), time.minute() as u8, time.second() as u8, time.nanosecond() / 1000))
+}
+
+/// Reads an ISO 8601 date, with or without a time and a zone. No other order is guessed at.
+pub fn parse_moment(text: &str) -> Option<Value<'static>> {
+    if text.contains("infinity") || text.starts_with("0000-00") || text.get(4..10).is_some_and(|s| s.contains("-00")) {
+        return Some(Value::InvalidDate(text.to_owned().into()));
+    }
+    // chrono would take the `01` of `01-02-03` for a year.
+    if text.find('-')? < 4 {
+        return None;
+    }
+    if let Ok(date) = NaiveDate::parse_from_str(text, "%Y-%m-%d") {
+        return Some(Value::Date(date.num_days_from_ce() - DAYS_BEFORE_1970));
+    }
+    let text = text.replacen('T', " ", 1);
+    ["%Y-%m-%d %H:%M:%S%.f", "%Y-%m-%d %H:%M"].into_iter().find_map(|format| {
+        if let Ok(moment) = NaiveDateTime::parse_from_str(&text, format) {
+            return is_whole_micros(&moment).then(|| Value::Timestamp(moment.and_utc().timestamp_micros()));
+        }
+        let moment = DateTime::parse_from_str(&text, &format!("{format}%#z")).ok().filter(is_whole_micros)?;
+        Some(Value::Instant(moment.timestamp_micros()))
+    })
+}
+
+/// False for a leap second too.
+fn is_whole_micros(time: &impl Timelike) -> bool {
+    time.nanosecond().is_multiple_of(1000) && time.nanosecond() < 1_000_000_000
+}

@@ -1,0 +1,33 @@
+//! The stores that Tranche reads and writes. Each is a folder here and a line in [`store`].
+
+mod files;
+mod mysql;
+mod postgres;
+mod sql;
+mod sqlite;
+
+use std::sync::Arc;
+
+use tranche_common::address::Address;
+use tranche_common::sink::Sink;
+use tranche_common::source::Source;
+use tranche_common::{Error, Result};
+
+/// A store in both its roles. Nothing is connected to before it is used.
+pub struct Store {
+    pub source: Arc<dyn Source>,
+    pub sink: Arc<dyn Sink>,
+}
+
+pub fn store(address: Address) -> Result<Store> {
+    Ok(match address.scheme.as_str() {
+        "postgres" | "postgresql" => sql::store::<postgres::Postgres>(address),
+        "mysql" | "mariadb" => sql::store::<mysql::MySql>(address),
+        "sqlite" => sql::store::<sqlite::Sqlite>(address),
+        "file" => files::store(address),
+        other => {
+            let error = Error::invalid(format!("this version of Tranche cannot open `{other}://`"));
+            return Err(error.advise("It opens postgres://, mysql://, mariadb://, sqlite:// and local folders"));
+        }
+    })
+}

@@ -1,0 +1,168 @@
+//! Writes one batch: by `LOAD DATA LOCAL` where the server allows it, else by inserts of many rows.
+
+use bytes::Bytes;
+use futures::StreamExt;
+use mysql_async::Value as Wire;
+use mysql_async::prelude::Queryable;
+use tranche_common::batch::Cells;
+use tranche_common::kind::Kind;
+use tranche_common::plan::Draft;
+use tranche_common::schema::Column;
+use tranche_common::value::Value;
+use tranche_common::{Error, Result};
+
+use super::connect::failed;
+use super::encode::Form;
+use super::{MySql, is_family, types};
+use crate::sql::{Load, Session, join};
+
+const PACKET_BYTES: usize = 256 << 10;
+const MAX_PARAMETERS: usize = 65_535;
+const MAX_INSERTED_ROWS: usize = 512;
+/// Notes on deprecated syntax and on the binary log, which say nothing of a value.
+const HARMLESS: [&str; 2] = ["1287", "1592"];
+const OUT_OF_RANGE: &str = "(error 1690)";
+
+/// Between two servers of this family, dates and decimals travel as the server's own text.
+pub fn kind(draft: &Draft, source: &Column, sink: &Column) -> Kind {
+    let is_same = is_family(&draft.definition.engine) && source.type_name == sink.type_name;
+    let is_shape = types::is_shape(&sink.type_name);
+    match (&sink.kind, types::kind(&sink.type_name.replace("float(", "decimal(").replace("double(", "decimal("))) {
+        (Kind::Decimal { .. }, _) if is_same => Kind::Native,
+        (kind, _) if is_same && kind.is_dated() => Kind::Native,
+        _ if is_shape && is_family(&draft.definition.engine) && types::is_shape(&source.type_name) => Kind::BINARY,
+        // `float(m,d)` rounds to its digits.
+        (Kind::Float | Kind::Double, rounded) if !is_same => rounded,
+        (kind, _) => kind.clone(),
+    }
+}
+
+/// The batch's columns, each with the form that its values take.
+struct Encoder<'a> {
+    load: Load<'a>,
+    columns: Vec<(Cells<'a>, Form)>,
+}
+
+impl<'a> Encoder<'a> {
+    fn new(load: Load<'a>, engine: &str) -> Result<Self> {
+        let forms = load.columns.iter().zip(&load.route.columns);
+        let forms = forms.map(|(column, sink)| Form::new(column, sink, &load.sources[column.feed], engine));
+        Ok(Self { load, columns: Cells::of_batch(load.rows)?.into_iter().zip(forms).collect() })
+    }
+
+    /// Gives the number of warnings to expect for the row.
+    #[inline(always)]
+    fn each(&self, row: usize, mut take: impl FnMut(&Form, &Value)) -> Result<u64> {
+        let mut warnings = 0;
+        for (index, (cells, form)) in self.columns.iter().enumerate() {
+            let value = cells.get(row);
+            warnings += form.check(&value).map_err(|reason| Error::data(format!("column `{}`: {reason}", self.load.columns[index].name)))?;
+            take(form, &value);
+        }
+        Ok(warnings)
+    }
+}
+
+impl MySql {
+    /// A warning is how the server says that it changed or dropped something.
+    pub async fn check_warnings(&mut self, expected: u64) -> Result<()> {
+        let count = u64::from(self.connection.get_warnings());
+        if count == 0 || count == expected {
+            return Ok(());
+        }
+        let (harmless, others): (Vec<_>, Vec<_>) = self.query("SHOW WARNINGS", &[]).await?.into_iter().partition(|row| HARMLESS.contains(&row.text(1)));
+        match others.last().filter(|_| count != expected + harmless.len() as u64) {
+            Some(warning) => Err(Error::data(warning.text(2).split(" at row ").next().unwrap_or_default())),
+            None => Ok(()),
+        }
+    }
+
+    pub async fn load_rows(&mut self, load: Load<'_>) -> Result<u64> {
+        if self.loads_files { self.load_data(load).await } else { self.insert(load, "").await }
+    }
+
+    async fn load_data(&mut self, load: Load<'_>) -> Result<u64> {
+        let encoder = Encoder::new(load, self.engine)?;
+        let mut text = Vec::with_capacity(load.rows.get_array_memory_size() * 5 / 4);
+        let mut expected = 0;
+        for row in 0..load.rows.num_rows() {
+            expected += encoder.each(row, |form, value| {
+                form.write_field(&mut text, value);
+                text.push(b'\t');
+            })?;
+            text.pop();
+            text.push(b'\n');
+        }
+        let mut assignments = Vec::new();
+        let fields = join(load.route.names().zip(&encoder.columns).enumerate(), ", ", |(index, (name, (_, form)))| {
+            let (name, holder) = (Self::quote(name), format!("@v{index}"));
+            let Some(expression) = form.expression(&holder) else { return name };
+            assignments.push(format!("{name} = {expression}"));
+            holder
+        });
+        let sql = format!(
+            "LOAD DATA LOCAL INFILE 'batch' INTO TABLE {} CHARACTER SET utf8mb4 ({fields}) {} {}",
+            Self::table(load.route.loaded()),
+            if assignments.is_empty() { "" } else { "SET" },
+            assignments.join(", "),
+        );
+        let (text, size) = (Bytes::from(text), PACKET_BYTES.min(self.max_packet / 2));
+        let packets: Vec<_> = text.chunks(size).map(|chunk| Ok(text.slice_ref(chunk))).collect();
+        self.connection.set_infile_handler(async move { Ok(futures::stream::iter(packets).boxed()) });
+        let loaded = self.execute(&sql).await?;
+        self.check_warnings(expected).await?;
+        Ok(loaded)
+    }
+
+    /// `ON DUPLICATE KEY` fires on any unique key, so a match on another one is made to overflow.
+    pub async fn insert_or_update(&mut self, load: Load<'_>) -> Result<()> {
+        let route = load.route;
+        let same_key = join(&route.merge_keys, " AND ", |key| format!("{0} <=> VALUES({0})", Self::quote(key)));
+        let assignments = join(route.names().enumerate(), ", ", |(index, name)| match (index, Self::quote(name)) {
+            (0, name) if route.has_other_keys => format!("{name} = IF(~0 + (NOT ({same_key})), VALUES({name}), {name})"),
+            (_, name) => format!("{name} = VALUES({name})"),
+        });
+        self.insert(load, &format!("ON DUPLICATE KEY UPDATE {assignments}")).await.map(drop).map_err(|error| {
+            if error.message.ends_with(OUT_OF_RANGE) { Error::data("another row has its value in a unique key") } else { error }
+        })
+    }
+
+    async fn insert(&mut self, load: Load<'_>, ending: &str) -> Result<u64> {
+        let encoder = Encoder::new(load, self.engine)?;
+        let one_row = format!("({})", join(&encoder.columns, ", ", |(_, form)| form.expression("?").unwrap_or_else(|| "?".into())));
+        let start = format!("INSERT INTO {} ({}) VALUES", Self::table(load.route.loaded()), Self::list(load.route.names()));
+        let most_rows = (MAX_PARAMETERS / encoder.columns.len()).min(MAX_INSERTED_ROWS);
+        let room = self.max_packet.saturating_sub(1024);
+        let (mut next, mut inserted) = (0, 0);
+        while next < load.rows.num_rows() {
+            let mut rows: Vec<(Vec<Wire>, u64)> = Vec::new();
+            let mut bytes = 0;
+            for row in (next..load.rows.num_rows()).take(most_rows) {
+                let mut values = Vec::with_capacity(encoder.columns.len());
+                let expected = encoder.each(row, |form, value| {
+                    let mut text = Vec::new();
+                    form.write(&mut text, value);
+                    bytes += text.len() + 12;
+                    values.push(if matches!(value, Value::Null) { Wire::NULL } else { Wire::Bytes(text) });
+                })?;
+                if bytes > room {
+                    break;
+                }
+                rows.push((values, expected));
+            }
+            if rows.is_empty() {
+                return Err(Error::data(format!("the row is larger than the server's max_allowed_packet of {} bytes", self.max_packet)));
+            }
+            // Powers of two, so that a handful of prepared statements serve every batch.
+            rows.truncate(1 << rows.len().ilog2());
+            next += rows.len();
+            let sql = format!("{start} {} {ending}", vec![&one_row[..]; rows.len()].join(", "));
+            let expected = rows.iter().map(|(_, expected)| expected).sum();
+            let values: Vec<_> = rows.into_iter().flat_map(|(values, _)| values).collect();
+            self.connection.exec_drop(sql, values).await.map_err(failed)?;
+            inserted += self.connection.affected_rows();
+            self.check_warnings(expected).await?;
+        }
+        Ok(inserted)
+    }
+}

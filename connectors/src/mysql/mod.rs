@@ -1,0 +1,30 @@
+//! MySQL 8 and MariaDB 10.5 and later, through mysql_async.
+
+mod catalog;
+mod connect;
+mod ddl;
+mod encode;
+mod install;
+mod load;
+mod read;
+mod sink;
+mod source;
+mod split;
+mod types;
+
+pub struct MySql {
+    connection: mysql_async::Conn,
+    /// `mysql` or `mariadb`. Their DDL differs too much for one to take the other's.
+    engine: &'static str,
+    /// The URL's.
+    database: Option<String>,
+    sql_mode: String,
+    loads_files: bool,
+    max_packet: usize,
+    /// Those that the server has. Read when they are first needed.
+    collations: Vec<String>,
+}
+
+fn is_family(engine: &str) -> bool {
+    matches!(engine, "mysql" | "mariadb")
+}

@@ -1,0 +1,196 @@
+//! MySQL and MariaDB as a sink.
+
+use async_trait::async_trait;
+use mysql_async::prelude::Queryable;
+use tranche_common::job::ModeExt;
+use tranche_common::kind::Kind;
+use tranche_common::plan::{Draft, TablePlan};
+use tranche_common::range::RangeId;
+use tranche_common::schema::{Column, TableName};
+use tranche_common::sink::Abilities;
+use tranche_common::{Error, ErrorKind, Result};
+use tranche_proto::Mode;
+
+use super::catalog::native_column;
+use super::connect::failed;
+use super::{MySql, load};
+use crate::sql::pour::Pour;
+use crate::sql::{Existing, Load, OWN_PREFIX, Pool, Route, Session, Writes};
+
+/// The name of the user lock that marks a transaction.
+fn mark(tag: &str, range: Option<RangeId>) -> String {
+    format!("'{OWN_PREFIX}{tag}_{}'", range.map(|range| range.to_string()).unwrap_or_default())
+}
+
+impl MySql {
+    /// The server checks the rights to a statement when it prepares it.
+    async fn refusal(&mut self, sql: String) -> Result<Option<Error>> {
+        match self.connection.prep(sql).await.map_err(failed) {
+            Ok(statement) => self.connection.close(statement).await.map(|()| None).map_err(failed),
+            Err(error) if error.kind == ErrorKind::Passing => Err(error),
+            Err(error) => Ok(Some(error).filter(|error| error.kind == ErrorKind::Denied)),
+        }
+    }
+}
+
+#[async_trait]
+impl Writes for MySql {
+    async fn abilities(&mut self) -> Result<Abilities> {
+        let unnamed = || Error::invalid("the sink's URL names no database. End it with /DATABASE");
+        Ok(Abilities {
+            engine: self.engine.into(),
+            default_schema: Some(self.database.clone().ok_or_else(unnamed)?),
+            folds_case: self.value("SELECT @@lower_case_table_names", &[]).await?.as_deref() != Some("0"),
+            ..Abilities::default()
+        })
+    }
+
+    async fn existing(&mut self, name: &TableName) -> Result<Option<Existing>> {
+        let Some(table) = self.find_table(name).await? else { return Ok(None) };
+        let sql = "SELECT engine FROM information_schema.engines WHERE engine = ? AND transactions <> 'YES'";
+        Ok(Some(Existing {
+            definition: table.definition,
+            children: self.children(name).await?,
+            // A view finds its table by name.
+            views: Vec::new(),
+            is_view: table.storage.is_none(),
+            without_rollback: self.value(sql, &[table.storage.as_deref().unwrap_or_default()]).await?,
+        }))
+    }
+
+    async fn exists(&mut self, name: &TableName) -> Result<bool> {
+        Ok(!self.catalog("table_name", "tables", name, "").await?.is_empty())
+    }
+
+    async fn check_rights(&mut self, name: &TableName, mode: Mode) -> Result<()> {
+        let table = Self::table(name);
+        let delete = (mode == Mode::TruncateInsert).then(|| format!("DELETE FROM {table}"));
+        for sql in [format!("INSERT INTO {table} () VALUES ()")].into_iter().chain(delete) {
+            if let Some(error) = self.refusal(sql).await? {
+                return Err(error.advise(format!("`{}` needs that right", mode.word())));
+            }
+        }
+        Ok(())
+    }
+
+    async fn refusal_to_create(&mut self, name: &TableName) -> Result<Option<String>> {
+        let refusal = self.refusal(format!("CREATE TABLE {} (id INT)", Self::table(&name.sibling(OWN_PREFIX)))).await?;
+        let schema = Self::quote(name.schema.as_deref().unwrap_or_default());
+        Ok(refusal.map(|_| format!("GRANT CREATE, DROP, ALTER, INDEX, REFERENCES, SELECT, INSERT, UPDATE, DELETE ON {schema}.* to this user")))
+    }
+
+    async fn new_columns(&mut self, draft: &Draft) -> Result<Vec<Column>> {
+        Ok(self.ddl(draft).await?.columns)
+    }
+
+    fn kinds(&self, draft: &Draft, sources: &[&Column], route: &mut Route) -> Vec<Kind> {
+        sources.iter().zip(&route.columns).map(|(source, sink)| load::kind(draft, source, sink)).collect()
+    }
+
+    fn outline(&self, draft: &Draft) -> Result<(Vec<String>, Vec<String>)> {
+        Ok(super::ddl::Ddl::new(draft, self.engine, &self.collations)?.outline())
+    }
+
+    fn column_type(column: &Column) -> String {
+        let collation = native_column(column).collation.map(|collation| format!(" COLLATE {collation}"));
+        format!("{}{}", column.type_name, collation.unwrap_or_default())
+    }
+
+    fn create_own(table: &str, columns: &str, _durable: bool) -> String {
+        format!("CREATE TABLE IF NOT EXISTS {table} ({columns}) ENGINE=InnoDB CHARSET=utf8mb4")
+    }
+
+    /// Without `NULL`, an old server gives a `timestamp` the present time for it.
+    fn staged_column(column: &Column, is_key: bool) -> String {
+        format!("{} {} {}NULL", Self::quote(&column.name), Self::column_type(column), if is_key { "NOT " } else { "" })
+    }
+
+    /// Some servers refuse a table with no key, and rows in key order are quicker to pour.
+    fn staging_key(route: &Route) -> &[String] {
+        let is_whole = |name: &String| route.columns.iter().any(|column| column.name == *name && super::types::is_sorted_whole(column));
+        let fits = route.merge_keys.is_empty() || route.merge_keys == route.primary_key;
+        if fits && route.primary_key.iter().all(is_whole) { &route.primary_key } else { &[] }
+    }
+
+    async fn create(&mut self, draft: &Draft, name: &TableName) -> Result<()> {
+        let create = self.ddl(draft).await?.create(name);
+        self.execute(&create).await.map(drop).map_err(|error| error.context("the table cannot be created"))
+    }
+
+    async fn refit(&mut self, plan: &TablePlan, route: &Route, staging: &TableName) -> Result<()> {
+        let Some(present) = self.find_table(staging).await? else { return Ok(()) };
+        let ddl = self.ddl(&plan.draft).await?;
+        for (column, target) in route.columns.iter().zip(&plan.target.columns) {
+            let line = match present.definition.column(&column.name) {
+                Some(staged) if route.swaps && column.nullable && !staged.nullable => ddl.column_line(target.feed),
+                Some(staged) if !plan.target.creates && column.type_name != staged.type_name => Self::staged_column(column, !staged.nullable),
+                _ => continue,
+            };
+            self.execute(&format!("ALTER TABLE {} MODIFY {line}", Self::table(staging))).await?;
+        }
+        Ok(())
+    }
+
+    async fn index(&mut self, _pool: &Pool<Self>, draft: &Draft, name: &TableName) -> Result<Vec<String>> {
+        self.build_indexes(draft, name).await
+    }
+
+    async fn install(&mut self, tables: &[(&Draft, &TableName)]) -> Result<Vec<String>> {
+        self.swap_in(tables).await.map(|()| Vec::new())
+    }
+
+    async fn pour(&mut self, layers: &[Vec<Pour<'_>>]) -> Result<Vec<String>> {
+        self.pour_all(&layers.iter().flatten().collect::<Vec<_>>()).await
+    }
+
+    /// A counter moves past the rows by itself.
+    async fn complete(&mut self, plan: &TablePlan, _route: &Route) -> Result<Vec<String>> {
+        if plan.target.creates { self.link(plan).await } else { Ok(Vec::new()) }
+    }
+
+    /// With autocommit off, a new transaction follows a statement that commits by itself.
+    async fn begin(&mut self, tag: &str, range: Option<RangeId>) -> Result<()> {
+        if self.value(&format!("SELECT GET_LOCK({}, 30)", mark(tag, range)), &[]).await?.as_deref() != Some("1") {
+            return Err(Error::passing("an earlier attempt is still being rolled back"));
+        }
+        self.execute("SET autocommit = 0").await.map(drop)
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        self.execute("COMMIT; SET autocommit = 1; DO RELEASE_ALL_LOCKS()").await.map(drop)
+    }
+
+    async fn rollback(&mut self) -> Result<()> {
+        self.execute("ROLLBACK; SET autocommit = 1; DO RELEASE_ALL_LOCKS()").await.map(drop)
+    }
+
+    async fn evict(&mut self, tag: &str, range: Option<RangeId>, receipts: Option<&TableName>) -> Result<()> {
+        let mut holders = self.query(&format!("SELECT IS_USED_LOCK({})", mark(tag, range)), &[]).await?;
+        if let Some(receipts) = receipts
+            && self.exists(receipts).await?
+        {
+            let sql = format!("SELECT IS_USED_LOCK(CONCAT({}, id)) FROM {} WHERE id >= 0", mark(tag, None), Self::table(receipts));
+            holders.extend(self.query(&sql, &[]).await?);
+        }
+        for holder in holders.iter().filter_map(|row| row.number(0)).collect::<Vec<_>>() {
+            // It may have ended meanwhile.
+            self.attempt(&format!("KILL {holder}")).await?;
+        }
+        Ok(())
+    }
+
+    async fn load(&mut self, load: Load<'_>) -> Result<u64> {
+        self.load_rows(load).await
+    }
+
+    async fn upsert(&mut self, load: Load<'_>) -> Result<()> {
+        self.insert_or_update(load).await
+    }
+
+    async fn run_users_sql(&mut self, sql: &str) -> Result<()> {
+        self.execute("SET sql_mode = @@GLOBAL.sql_mode").await?;
+        let outcome = self.execute(sql).await;
+        self.execute(&format!("SET sql_mode = '{}'", self.sql_mode)).await?;
+        outcome.map(drop)
+    }
+}

@@ -1,0 +1,155 @@
+//! MySQL and MariaDB as a source.
+
+use async_trait::async_trait;
+use mysql_async::prelude::Queryable;
+use tranche_common::batch::Batcher;
+
+use tranche_common::range::{Bounds, Cut, Key, KeyPart};
+use tranche_common::schema::{Column, TableName};
+use tranche_common::source::{Entry, EntryKind, KeyColumn, Listing, SourceTable};
+use tranche_common::{Error, ErrorKind, Result, digest};
+
+use super::connect::failed;
+use super::{MySql, read, types};
+use crate::sql::select::Selection;
+use crate::sql::{Described, Intent, Pool, Reads, Session, Subject, join};
+
+
+
+impl MySql {
+    async fn entries(&mut self, schema: &str) -> Result<Vec<Entry>> {
+        let keys = "SELECT table_name, column_name FROM information_schema.statistics \
+                    WHERE table_schema = ? AND index_name = 'PRIMARY' ORDER BY table_name, seq_in_index";
+        let keys = self.query(keys, &[schema]).await?;
+        let tables = "SELECT table_name, table_type, table_rows, data_length FROM information_schema.tables \
+                      WHERE table_schema = ? AND table_type <> 'SEQUENCE' ORDER BY table_name";
+        let tables = self.query(tables, &[schema]).await?;
+        let entries = tables.iter().map(|row| Entry {
+            in_scope: self.database.as_deref() == Some(schema),
+            key: keys.iter().filter(|key| key.text(0) == row.text(0)).map(|key| key.text(1).to_owned()).collect(),
+            rows: row.number(2),
+            bytes: row.number(3),
+            ..Entry::new(TableName::new(Some(schema), row.text(0)), if row.text(1).contains("VIEW") { EntryKind::View } else { EntryKind::Table })
+        });
+        Ok(entries.collect())
+    }
+
+    /// `TRUNCATE` gives an InnoDB table a new id. Only an account with the PROCESS right sees it.
+    async fn storage_ids(&mut self, name: &TableName) -> Result<Vec<String>> {
+        let view = if self.engine == "mariadb" { "innodb_sys_tables" } else { "innodb_tables" };
+        let sql = format!("SELECT table_id FROM information_schema.{view} WHERE name = ?");
+        match self.query(&sql, &[&format!("{}/{}", name.schema.as_deref().unwrap_or_default(), name.name)]).await {
+            Ok(rows) => Ok(rows.iter().map(|row| format!("storage {}", row.text(0))).collect()),
+            Err(error) if error.kind == ErrorKind::Passing => Err(error),
+            Err(_) => Ok(Vec::new()),
+        }
+    }
+}
+
+#[async_trait]
+impl Reads for MySql {
+    const COMPARES_ROWS: bool = false;
+
+    async fn list(&mut self, schemas: &[String]) -> Result<Listing> {
+        let mut listing = Listing { engine: self.engine.into(), default_schema: self.database.clone(), ..Listing::default() };
+        let others = schemas.iter().filter(|schema| listing.default_schema.as_ref() != Some(schema));
+        for schema in listing.default_schema.iter().chain(others) {
+            listing.entries.extend(self.entries(schema).await?);
+        }
+        for (sort, prefix) in [("view", "table"), ("trigger", "trigger"), ("routine", "routine")] {
+            let sql = format!("SELECT {prefix}_name FROM information_schema.{sort}s WHERE {prefix}_schema = DATABASE()");
+            listing.not_carried.extend(self.query(&sql, &[]).await?.iter().map(|row| format!("{sort} {}", row.text(0))));
+        }
+        Ok(listing)
+    }
+
+    async fn databases(&mut self) -> Result<Vec<Entry>> {
+        let rows = self.query("SHOW DATABASES", &[]).await?;
+        Ok(rows.iter().map(|row| Entry::new(TableName::new(None, row.text(0)), EntryKind::Database)).collect())
+    }
+
+    async fn describe(&mut self, subject: Subject<'_>, _in_snapshot: bool) -> Result<Described> {
+        Ok(match subject {
+            Subject::Query(relation) => {
+                let definition = self.query_definition(relation).await?;
+                Described { definition, relation: relation.into(), derived: true, ..Described::default() }
+            }
+            Subject::Table { name, .. } => {
+                let table = self.find_table(name).await?.ok_or_else(|| Error::failed("it is no longer there"))?;
+                let (relation, derived) = (Self::table(name), table.storage.is_none());
+                Described { definition: table.definition, relation, derived, row_bytes: table.row_bytes, ..Described::default() }
+            }
+        })
+    }
+
+    async fn estimate(&mut self, table: &SourceTable, query: &str) -> Result<u64> {
+        match self.explained_rows(query).await {
+            // Explaining a view takes the right to see into it, and reading it does not.
+            Err(error) if table.derived && error.message.ends_with("(error 1345)") => Ok(0),
+            rows => rows,
+        }
+    }
+
+    async fn marks(&mut self, table: &SourceTable) -> Result<Vec<String>> {
+        let Some(name) = &table.name else { return Ok(Vec::new()) };
+        let columns = self.catalog("column_name, column_type", "columns", name, "ORDER BY ordinal_position").await?;
+        let mut marks = vec![format!("columns {}", digest(&join(&columns, "\n", |row| format!("{} {}", row.text(0), row.text(1)))))];
+        if !table.derived {
+            marks.extend(self.storage_ids(name).await?);
+            marks.extend(self.value(&format!("SELECT 'rows' FROM {} LIMIT 1", table.relation), &[]).await?);
+        }
+        Ok(marks)
+    }
+
+    fn check_key(column: &Column) -> Result<()> {
+        
+        let unsorted = || format!("the server sorts `{}` by its start only, so it cannot be in `splitBy`", column.name);
+        if types::is_sorted_whole(column) { Ok(()) } else { Err(Error::invalid(unsorted())) }
+    }
+
+    fn key_field(table: &SourceTable, column: &KeyColumn) -> String {
+        read::key_field(table, column)
+    }
+
+    fn operand(table: &SourceTable, column: &KeyColumn, part: &KeyPart, parameters: &mut Vec<KeyPart>) -> String {
+        read::operand(table, column, part, parameters)
+    }
+
+    async fn keys(&mut self, sql: &str, parameters: &[KeyPart]) -> Result<Vec<Key>> {
+        let rows: Vec<mysql_async::Row> = self.connection.exec(sql, read::bind(parameters)).await.map_err(failed)?;
+        Ok(rows.into_iter().map(|row| row.unwrap().iter().map(read::key_part).collect()).collect())
+    }
+
+    async fn cut(&mut self, table: &SourceTable, bounds: &Bounds, rows: u64) -> Result<Option<Vec<Cut>>> {
+        self.cut_by_estimates(table, bounds, rows).await
+    }
+
+    async fn page(&mut self, selection: &Selection<'_, Self>, limit: Option<u64>, _snapshot: Option<&str>, out: &mut Batcher) -> Result<(u64, Option<Key>)> {
+        self.read_page(selection, limit, out).await
+    }
+
+    /// While the tables are locked nothing commits to them, so each connection's snapshot shows the same rows.
+    async fn line_up(pool: &Pool<Self>, tables: &[TableName], readers: u32) -> Result<(Vec<Self>, Option<String>)> {
+        let mut sessions = Vec::new();
+        for _ in 0..readers {
+            sessions.push(pool.get(Intent::Read).await?);
+        }
+        let mut locker = pool.get(Intent::Read).await?;
+        let lock = format!("SET lock_wait_timeout = 10; LOCK TABLES {}", join(tables, ", ", |table| Self::table(table) + " READ"));
+        locker.execute(&lock).await.map_err(|error| match error.kind {
+            ErrorKind::Denied => error.advise("`consistency: snapshot` needs the LOCK TABLES right"),
+            _ => error,
+        })?;
+        for session in &mut sessions {
+            session.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").await?;
+        }
+        locker.execute("UNLOCK TABLES").await?;
+        for table in tables {
+            let sql = "AND engine NOT IN (SELECT engine FROM information_schema.engines WHERE transactions = 'YES')";
+            if let Some(row) = locker.catalog("engine", "tables", table, sql).await?.pop() {
+                return Err(Error::invalid(format!("`{table}` is a {} table, which has no snapshots. Use `consistency: auto`", row.text(0))));
+            }
+        }
+        Ok((sessions, None))
+    }
+}

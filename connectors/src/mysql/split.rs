@@ -1,0 +1,81 @@
+//! Cuts a range by the optimizer's estimates, which dive into the index and read no rows.
+
+use tranche_common::Result;
+use tranche_common::kind::Kind;
+use tranche_common::range::{Bounds, Cut, KeyPart};
+use tranche_common::source::SourceTable;
+
+use super::MySql;
+use crate::sql::select::Selection;
+use crate::sql::{Reads, Session};
+
+/// These two bound the round trips before the first row moves. Larger pieces are cut again later.
+const MAX_HALVINGS: usize = 128;
+const MAX_PIECES: u64 = 32;
+
+/// The values of the key's first column from `first` to `last`, and the rows that are thought to have them.
+#[derive(Clone, Copy)]
+struct Span {
+    first: i128,
+    last: i128,
+    rows: u64,
+}
+
+impl MySql {
+    /// The optimizer's count for the first table of a query.
+    pub async fn explained_rows(&mut self, query: &str) -> Result<u64> {
+        use mysql_async::prelude::Queryable;
+        // A prepared statement, so that the user's text cannot hold a second one.
+        let plan: Vec<mysql_async::Row> = self.connection.exec(format!("EXPLAIN FORMAT=TRADITIONAL {query}"), ()).await.map_err(super::connect::failed)?;
+        Ok(plan.first().and_then(|step| step.get_opt::<u64, _>("rows")?.ok()).unwrap_or_default())
+    }
+
+    async fn edge(&mut self, selection: &Selection<'_, Self>, last: bool) -> Result<Option<i128>> {
+        let sql = format!("{} {} LIMIT 1", selection.query(&selection.key[0].sql, None), selection.order(last));
+        Ok(match self.keys(&sql, &selection.parameters).await?.concat()[..] {
+            [KeyPart::Int(number)] => Some(number.into()),
+            [KeyPart::UInt(number)] => Some(number.into()),
+            _ => None,
+        })
+    }
+
+    /// `None` if the key does not start with a number that has several values in this range.
+    pub async fn cut_by_estimates(&mut self, table: &SourceTable, bounds: &Bounds, rows: u64) -> Result<Option<Vec<Cut>>> {
+        let (Some(index), Some(leading)) = (&table.access.index, table.access.key.first()) else { return Ok(None) };
+        let is_number = |column: usize| {
+            let column = &table.definition.columns[column];
+            matches!(column.kind, Kind::Int { .. }) && super::types::base(&column.type_name).ends_with("int")
+        };
+        if leading.descending || !leading.column.is_some_and(is_number) {
+            return Ok(None);
+        }
+        // With the filter, finding an edge could scan the whole table.
+        let unfiltered = SourceTable { filter: None, ..table.clone() };
+        let selection = Selection::new(&unfiltered, bounds);
+        let (Some(first), Some(last)) = (self.edge(&selection, false).await?, self.edge(&selection, true).await?) else {
+            return Ok(None);
+        };
+        let between = format!("SELECT 1 FROM {} FORCE INDEX ({}) WHERE {} BETWEEN", table.relation, Self::quote(index), leading.sql);
+        let mut spans = vec![Span { first, last, rows: u64::MAX }];
+        let mut piece_rows = rows;
+        for _ in 0..MAX_HALVINGS {
+            let divisible = spans.iter().enumerate().filter(|(_, span)| span.first < span.last && span.rows > piece_rows / 2);
+            let Some((place, &Span { first, last, .. })) = divisible.max_by_key(|(_, span)| span.rows) else { break };
+            let middle = (first + last).div_euclid(2);
+            let mut halves = [Span { first, last: middle, rows: 0 }, Span { first: middle + 1, last, rows: 0 }];
+            for half in &mut halves {
+                half.rows = self.explained_rows(&format!("{between} {} AND {}", half.first, half.last)).await?;
+            }
+            spans.splice(place..=place, halves);
+            piece_rows = rows.max(spans.iter().map(|span| span.rows).sum::<u64>() / MAX_PIECES);
+        }
+        let mut cuts: Vec<Cut> = Vec::new();
+        for span in spans {
+            let part = i64::try_from(span.last).map_or(KeyPart::UInt(span.last as u64), KeyPart::Int);
+            let high = (span.last < last).then(|| vec![part]);
+            let joined = cuts.pop_if(|cut| cut.rows + span.rows <= piece_rows).map_or(0, |cut| cut.rows) + span.rows;
+            cuts.push(Cut { high, rows: joined, again: joined > rows + rows / 2 });
+        }
+        Ok(Some(cuts).filter(|cuts| cuts.len() > 1))
+    }
+}

@@ -1,0 +1,197 @@
+//! What the catalog says of a table or a query.
+
+use serde::{Deserialize, Serialize};
+use sqlx::{AssertSqlSafe, Column as _, Executor, SqlSafeStr, Statement};
+use tranche_common::schema::{Column, Definition, ForeignKey, Index, IndexPart, TableName};
+use tranche_common::{Error, Result};
+
+use super::connect::failed;
+use super::types::{Types, UserType};
+use super::{ENGINE, Postgres};
+use crate::sql::{Session, defaults, native};
+
+#[derive(Deserialize)]
+pub struct Table {
+    pub kind: char,
+    comment: Option<String>,
+    pub hides_rows: bool,
+    pub has_heirs: bool,
+    partition_by: Option<String>,
+    columns: Vec<Attribute>,
+    indexes: Vec<NativeIndex>,
+    pub checks: Vec<(String, String)>,
+    partitions: Vec<Partition>,
+    pub foreign_keys: Vec<Reference>,
+    pub children: Vec<Reference>,
+    pub views: Vec<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Attribute {
+    name: String,
+    oid: u32,
+    modifier: i32,
+    type_name: String,
+    nullable: bool,
+    comment: Option<String>,
+    collation: Option<String>,
+    expression: Option<String>,
+    identity: String,
+    generated: String,
+    calls_own_function: bool,
+    sequence: Option<Sequence>,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Reference {
+    pub child: TableName,
+    pub key: ForeignKey,
+    pub sql: String,
+    pub valid: bool,
+    /// This account may drop and add it.
+    pub owned: bool,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NativeColumn {
+    /// See [`Types::kind`].
+    pub base: u32,
+    pub portable: bool,
+    pub user_types: Vec<UserType>,
+    pub collation: Option<String>,
+    pub default: Option<String>,
+    /// The whole `GENERATED` clause, if another database can compute it.
+    pub computed: Option<String>,
+    /// `ALWAYS` or `BY DEFAULT`.
+    pub identity: Option<String>,
+    pub sequence: Option<Sequence>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Sequence {
+    pub name: String,
+    pub owned: Option<bool>,
+    pub step: i64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct NativeIndex {
+    pub name: String,
+    pub primary: bool,
+    pub unique: bool,
+    parts: Vec<IndexPart>,
+    plain: bool,
+    /// From `USING` on.
+    pub method: String,
+    pub constraint: Option<String>,
+    /// The one partition that has it, if not the whole table.
+    pub partition: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Partition {
+    pub name: String,
+    pub parent: Option<String>,
+    pub bound: String,
+    pub partition_by: Option<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct NativeTable {
+    /// The table's own name.
+    pub name: TableName,
+    pub indexes: Vec<NativeIndex>,
+    pub checks: Vec<(String, String)>,
+    pub partition_by: Option<String>,
+    pub partitions: Vec<Partition>,
+}
+
+pub fn native_column(column: &Column) -> NativeColumn {
+    native(&column.native).unwrap_or_default()
+}
+
+impl Postgres {
+    pub async fn find_table(&mut self, name: &TableName) -> Result<Option<Table>> {
+        self.catalog(include_str!("table.sql"), &Self::table(name)).await
+    }
+
+    pub async fn definition(&mut self, name: &TableName, table: &Table) -> Result<Definition> {
+        let index = |index: &NativeIndex| Index {
+            name: index.name.clone(),
+            unique: index.unique,
+            parts: index.parts.clone(),
+            plain: index.plain && !index.parts.is_empty(),
+        };
+        let own = || table.indexes.iter().filter(|index| index.partition.is_none());
+        let native = NativeTable {
+            name: name.clone(),
+            indexes: table.indexes.clone(),
+            checks: table.checks.clone(),
+            partition_by: table.partition_by.clone(),
+            partitions: table.partitions.clone(),
+        };
+        Ok(Definition {
+            engine: ENGINE.into(),
+            columns: self.columns(&table.columns).await?,
+            primary_key: own().find(|index| index.primary).map(index).filter(|key| !key.parts.is_empty()),
+            indexes: own().filter(|index| !index.primary).map(index).collect(),
+            foreign_keys: table.foreign_keys.iter().map(|reference| reference.key.clone()).collect(),
+            comment: table.comment.clone(),
+            checks: table.checks.len(),
+            native: Some(serde_json::to_value(native)?),
+        })
+    }
+
+    /// The driver tells no type's size, so only a column that comes straight from a table keeps its own.
+    pub async fn query_definition(&mut self, relation: &str) -> Result<Definition> {
+        let sql = AssertSqlSafe(format!("SELECT * FROM {relation}")).into_sql_str();
+        let statement = self.connection.prepare(sql).await.map_err(failed)?;
+        let columns = statement.columns().iter().map(|column| {
+            let (oid, table) = (column.type_info().oid().map(|oid| oid.0), column.relation_id().map(|oid| oid.0));
+            serde_json::json!({"name": column.name(), "oid": oid, "origin": table, "number": column.relation_attribute_no()})
+        });
+        let sql = "SELECT json_agg(json_build_object('name', name, 'oid', c.oid, 'nullable', true, 'modifier', coalesce(atttypmod, -1),
+                     'type_name', format_type(c.oid::oid, atttypmod)) ORDER BY position)::text
+                   FROM ROWS FROM (json_to_recordset($1::json) AS (name text, oid int8, origin int8, number int2))
+                     WITH ORDINALITY c(name, oid, origin, number, position)
+                   LEFT JOIN pg_attribute ON attrelid = origin::oid AND attnum = number AND atttypid = c.oid::oid";
+        let attributes: Option<Vec<Attribute>> = self.catalog(sql, &serde_json::Value::from_iter(columns).to_string()).await?;
+        let attributes = attributes.ok_or_else(|| Error::invalid("it gives no columns"))?;
+        Ok(Definition { engine: ENGINE.into(), columns: self.columns(&attributes).await?, ..Definition::default() })
+    }
+
+    async fn columns(&mut self, attributes: &[Attribute]) -> Result<Vec<Column>> {
+        let types = Types::load(self, attributes.iter().map(|attribute| attribute.oid).collect()).await?;
+        attributes.iter().map(|attribute| column(attribute, &types)).collect()
+    }
+}
+
+fn column(attribute: &Attribute, types: &Types) -> Result<Column> {
+    let (kind, base) = types.kind(attribute.oid, attribute.modifier);
+    let generated = !attribute.generated.is_empty();
+    let storage = if attribute.generated == "v" { "VIRTUAL" } else { "STORED" };
+    let computed = attribute.expression.as_ref().filter(|_| generated && !attribute.calls_own_function);
+    let default = attribute.expression.clone().filter(|_| !generated && attribute.sequence.is_none());
+    let native = NativeColumn {
+        base,
+        portable: types.is_portable(attribute.oid),
+        user_types: types.user_types(attribute.oid),
+        collation: attribute.collation.clone(),
+        default: default.clone(),
+        computed: computed.map(|expression| format!("GENERATED ALWAYS AS ({expression}) {storage}")),
+        identity: attribute.identity.chars().next().map(|sort| if sort == 'a' { "ALWAYS" } else { "BY DEFAULT" }.into()),
+        sequence: attribute.sequence.clone(),
+    };
+    Ok(Column {
+        type_name: attribute.type_name.clone(),
+        nullable: attribute.nullable,
+        default: default.as_deref().and_then(defaults::parse),
+        counter: attribute.sequence.is_some(),
+        generated,
+        comment: attribute.comment.clone(),
+        native: Some(serde_json::to_value(native)?),
+        ..Column::new(&attribute.name, kind)
+    })
+}

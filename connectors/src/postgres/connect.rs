@@ -1,0 +1,120 @@
+//! Connections and their errors.
+
+use async_trait::async_trait;
+use sqlx::postgres::{PgConnectOptions, PgDatabaseError, PgRow};
+use sqlx::{AssertSqlSafe, ConnectOptions, Row as _};
+use tranche_common::address::Address;
+use tranche_common::{Error, ErrorKind, Result};
+
+use super::Postgres;
+use crate::sql::{Intent, Row, Session, first_host};
+
+pub fn failed(error: sqlx::Error) -> Error {
+    let Some(server) = error.as_database_error().and_then(|error| error.try_downcast_ref::<PgDatabaseError>()) else {
+        return match error {
+            sqlx::Error::Io(cause) if cause.kind() == std::io::ErrorKind::InvalidData => tls_failed(&cause),
+            sqlx::Error::Tls(cause) => tls_failed(&cause),
+            sqlx::Error::Io(cause) => Error::passing(cause.to_string()),
+            sqlx::Error::Protocol(cause) => Error::passing(cause),
+            sqlx::Error::Configuration(cause) => Error::invalid(cause.to_string()),
+            other => Error::failed(other.to_string()),
+        };
+    };
+    let code = server.code();
+    let kind = match (code.get(..2).unwrap_or_default(), code) {
+        (_, "57014") if server.message().contains("timeout") => ErrorKind::Failed,
+        ("08" | "40" | "57", _) | (_, "53300" | "55P03" | "25P03" | "25P04") => ErrorKind::Passing,
+        ("28", _) | (_, "42501" | "25006") => ErrorKind::Denied,
+        ("21" | "22" | "23", _) | (_, "54000" | "P0001") => ErrorKind::Data,
+        ("3D" | "3F" | "42", _) => ErrorKind::Invalid,
+        _ => ErrorKind::Failed,
+    };
+    // Only a failed `COPY` knows the column, and tells it in its context.
+    let column = server.r#where().and_then(|context| context.split_once(", column ")?.1.split([':', '\n']).next());
+    let column = column.map(|column| format!("column `{column}`: ")).unwrap_or_default();
+    let detail = server.detail().map(|detail| format!(": {:.300}", detail.trim_end_matches('.'))).unwrap_or_default();
+    let error = Error::new(kind, format!("{column}{}{detail} (SQLSTATE {code})", server.message()));
+    match code {
+        "57014" if kind == ErrorKind::Failed => error.advise("Lower `batchRows`, or raise the server's statement_timeout"),
+        "53100" => error.advise("Make room on the server's disk"),
+        _ => error,
+    }
+}
+
+fn tls_failed(cause: &dyn std::fmt::Display) -> Error {
+    Error::failed(format!("TLS failed: {cause}")).advise("`sslmode` and `sslrootcert` say what is checked")
+}
+
+fn options(address: &Address, host: &str, port: Option<u16>) -> Result<PgConnectOptions> {
+    let mut url = url::Url::parse("postgres:///").map_err(|error| Error::failed(error.to_string()))?;
+    let given = [("host", Some(host)), ("user", address.user.as_deref()), ("password", address.password.as_deref())];
+    let given = given.into_iter().chain([("dbname", Some(address.path.as_str()))]);
+    url.query_pairs_mut()
+        .append_pair("application_name", "tranche")
+        .extend_pairs(given.filter_map(|(key, value)| Some((key, value.filter(|value| !value.is_empty())?))))
+        .extend_pairs(port.map(|port| ("port", port.to_string())))
+        .extend_pairs(&address.options);
+    Ok(PgConnectOptions::from_url(&url).map_err(failed)?.disable_statement_logging())
+}
+
+#[async_trait]
+impl Session for Postgres {
+    async fn connect(address: &Address, _intent: Intent) -> Result<Self> {
+        let connect = |host: String, port| async move { options(address, &host, port)?.connect().await.map_err(failed) };
+        Ok(Self { connection: first_host(address, connect).await?, in_transaction: false })
+    }
+
+    async fn execute(&mut self, sql: &str) -> Result<u64> {
+        Ok(sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut self.connection).await.map_err(failed)?.rows_affected())
+    }
+
+    /// With parameters the server answers in binary, so each column must be of a text type.
+    async fn query(&mut self, sql: &str, parameters: &[&str]) -> Result<Vec<Row>> {
+        let rows = if parameters.is_empty() {
+            sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(&mut self.connection).await
+        } else {
+            let query = sqlx::query(AssertSqlSafe(sql)).persistent(false);
+            parameters.iter().fold(query, |query, parameter| query.bind(*parameter)).fetch_all(&mut self.connection).await
+        };
+        let as_text = |row: &PgRow| (0..row.len()).map(|index| row.try_get_unchecked(index)).collect::<Result<_, _>>();
+        rows.and_then(|rows| rows.iter().map(|row| as_text(row).map(Row)).collect()).map_err(failed)
+    }
+
+    async fn database_id(&mut self) -> Result<String> {
+        let sql = "SELECT concat_ws(' ', 'postgres', extract(epoch FROM pg_postmaster_start_time()), current_database())";
+        Ok(self.value(sql, &[]).await?.unwrap_or_default())
+    }
+
+    /// This form reads the same whatever `standard_conforming_strings` is.
+    fn literal(text: &str) -> String {
+        let quoted = format!("'{}'", text.replace('\'', "''"));
+        if text.contains('\\') { format!("E{}", quoted.replace('\\', "\\\\")) } else { quoted }
+    }
+}
+
+impl Postgres {
+    pub fn version(&self) -> u32 {
+        self.connection.server_version_num().unwrap_or_default() / 10_000
+    }
+
+    /// Runs a statement inside the open transaction, which survives its failure. Gives the server's refusal.
+    pub async fn attempt(&mut self, sql: &str) -> Result<Option<Error>> {
+        match self.execute(&format!("SAVEPOINT attempt; {sql}\n; RELEASE attempt")).await {
+            Ok(_) => Ok(None),
+            Err(error) if error.kind == ErrorKind::Passing => Err(error),
+            Err(error) => self.execute("ROLLBACK TO attempt; RELEASE attempt").await.map(|_| Some(error)),
+        }
+    }
+
+    /// Queries the catalog with no search path, so that every name in the answer has its schema.
+    pub async fn catalog<T: serde::de::DeserializeOwned + Send>(&mut self, sql: &str, parameter: &str) -> Result<T> {
+        let (start, end) = match self.in_transaction {
+            true => ("SAVEPOINT catalog", "ROLLBACK TO catalog; RELEASE catalog"),
+            false => ("BEGIN", "ROLLBACK"),
+        };
+        self.execute(&format!("{start}; {}; SET LOCAL search_path = pg_catalog", super::PINNED)).await?;
+        let answer = self.json(sql, &[parameter]).await?;
+        self.execute(end).await?;
+        Ok(answer)
+    }
+}

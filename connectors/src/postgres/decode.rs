@@ -1,0 +1,240 @@
+//! Values out of binary `COPY`.
+
+use tranche_common::kind::Kind;
+use tranche_common::value::decimal::POWERS;
+use tranche_common::value::Value;
+
+use super::types::{JSONB, OID};
+use super::{COPY_SIGNATURE, EPOCH_DAYS, EPOCH_MICROS};
+
+/// Chosen once for each column.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Decoder {
+    Bool,
+    Int2,
+    Int4,
+    Int8,
+    Oid,
+    Float4,
+    Float8,
+    Numeric,
+    Text,
+    Jsonb,
+    Bytes,
+    Date,
+    Time,
+    Timestamp,
+    Instant,
+    Interval,
+    Uuid,
+    Array(Box<Decoder>),
+}
+
+impl Decoder {
+    pub fn new(kind: &Kind, base: u32) -> Self {
+        match kind {
+            Kind::Boolean => Self::Bool,
+            Kind::Int { .. } if base == OID => Self::Oid,
+            Kind::Int { bits: 16, .. } => Self::Int2,
+            Kind::Int { bits: 32, .. } => Self::Int4,
+            Kind::Int { .. } => Self::Int8,
+            Kind::Float => Self::Float4,
+            Kind::Double => Self::Float8,
+            Kind::Decimal { .. } | Kind::Numeric => Self::Numeric,
+            Kind::Json if base == JSONB => Self::Jsonb,
+            Kind::Text { .. } | Kind::Json | Kind::Verbatim => Self::Text,
+            Kind::Binary { .. } | Kind::Native => Self::Bytes,
+            Kind::Date => Self::Date,
+            Kind::Time { .. } | Kind::Duration { .. } => Self::Time,
+            Kind::Timestamp { .. } => Self::Timestamp,
+            Kind::TimestampTz { .. } => Self::Instant,
+            Kind::Interval => Self::Interval,
+            Kind::Uuid => Self::Uuid,
+            Kind::List(element) => Self::Array(Self::new(element, base).into()),
+        }
+    }
+
+    /// `None` for bytes that are no such value, and for one that [`Value`] cannot hold.
+    #[inline(always)]
+    pub fn decode<'a>(&self, bytes: &'a [u8]) -> Option<Value<'a>> {
+        Some(match self {
+            Self::Bool => Value::Bool(*bytes.first()? != 0),
+            Self::Int2 => Value::Int(i16::from_be_bytes(bytes.try_into().ok()?).into()),
+            Self::Int4 => Value::Int(i32::from_be_bytes(bytes.try_into().ok()?).into()),
+            Self::Int8 => Value::Int(i64::from_be_bytes(bytes.try_into().ok()?)),
+            Self::Oid => Value::Int(u32::from_be_bytes(bytes.try_into().ok()?).into()),
+            Self::Float4 => Value::Float(f32::from_be_bytes(bytes.try_into().ok()?)),
+            Self::Float8 => Value::Double(f64::from_be_bytes(bytes.try_into().ok()?)),
+            Self::Numeric => match small_numeric(bytes) {
+                Some((digits, scale)) => Value::Decimal(digits, scale),
+                None => Value::Number(numeric_text(bytes)?.into()),
+            },
+            Self::Text => Value::Text(bytes.into()),
+            Self::Jsonb => Value::Text(bytes.strip_prefix(&[1])?.into()),
+            Self::Bytes => Value::Bytes(bytes.into()),
+            Self::Date => match i32::from_be_bytes(bytes.try_into().ok()?) {
+                i32::MAX => infinity(true),
+                i32::MIN => infinity(false),
+                days => Value::Date(days.checked_add(EPOCH_DAYS)?),
+            },
+            Self::Time => Value::Time(i64::from_be_bytes(bytes.try_into().ok()?)),
+            Self::Timestamp | Self::Instant => match i64::from_be_bytes(bytes.try_into().ok()?) {
+                i64::MAX => infinity(true),
+                i64::MIN => infinity(false),
+                micros if matches!(self, Self::Instant) => Value::Instant(micros.checked_add(EPOCH_MICROS)?),
+                micros => Value::Timestamp(micros.checked_add(EPOCH_MICROS)?),
+            },
+            Self::Interval => {
+                let mut fields = Fields(bytes);
+                let micros = i64::from_be_bytes(fields.take()?);
+                Value::Interval { micros, days: fields.int()?, months: fields.int()? }
+            }
+            Self::Uuid => Value::Uuid(bytes.try_into().ok()?),
+            Self::Array(element) => return element.array(bytes),
+        })
+    }
+
+    /// A list has one dimension, and starts at 1.
+    #[inline(never)]
+    fn array<'a>(&self, bytes: &'a [u8]) -> Option<Value<'a>> {
+        let mut fields = Fields(bytes);
+        let (dimensions, _has_nulls, _element) = (fields.int()?, fields.int()?, fields.int()?);
+        let length = match dimensions {
+            0 => 0,
+            1 => fields.int().filter(|_| fields.int() == Some(1))?,
+            _ => return None,
+        };
+        let items = (0..length).map(|_| fields.next()?.map_or(Some(Value::Null), |item| self.decode(item)));
+        items.collect::<Option<_>>().map(Value::List)
+    }
+}
+
+fn infinity(positive: bool) -> Value<'static> {
+    Value::InvalidDate(if positive { "infinity" } else { "-infinity" }.into())
+}
+
+/// Values that each start with their length.
+pub struct Fields<'a>(&'a [u8]);
+
+impl<'a> Fields<'a> {
+    /// The fields of one `CopyData` message, and their number. The closing message has -1.
+    #[inline]
+    pub fn of_row(message: &'a [u8]) -> Option<(Self, i16)> {
+        let mut fields = Self(message);
+        // No row has as many fields as these two bytes would count.
+        if message.first() == Some(&b'P') {
+            fields.0 = message.strip_prefix(COPY_SIGNATURE)?.get(4..)?;
+            fields.next()?;
+        }
+        let count = i16::from_be_bytes(fields.take()?);
+        Some((fields, count))
+    }
+
+    #[inline(always)]
+    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let (taken, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(*taken)
+    }
+
+    #[inline(always)]
+    fn int(&mut self) -> Option<i32> {
+        self.take().map(i32::from_be_bytes)
+    }
+
+    /// The inner `None` is NULL.
+    #[inline(always)]
+    pub fn next(&mut self) -> Option<Option<&'a [u8]>> {
+        let Ok(length) = usize::try_from(self.int()?) else { return Some(None) };
+        let (field, rest) = self.0.split_at_checked(length)?;
+        self.0 = rest;
+        Some(Some(field))
+    }
+}
+
+const NEGATIVE: u16 = 0x4000;
+
+/// The weight of the first group, the sign, the scale, and the groups of four digits.
+#[inline(always)]
+fn numeric_parts(bytes: &[u8]) -> Option<(i32, u16, u16, &[[u8; 2]])> {
+    let (&[_, weight, sign, scale], groups) = bytes.as_chunks().0.split_first_chunk()?;
+    Some((i16::from_be_bytes(weight).into(), u16::from_be_bytes(sign), u16::from_be_bytes(scale), groups))
+}
+
+#[inline(always)]
+fn small_numeric(bytes: &[u8]) -> Option<(i64, u8)> {
+    let (weight, sign @ (0 | NEGATIVE), scale @ ..=18, groups) = numeric_parts(bytes)? else { return None };
+    if groups.len() > 4 {
+        return None;
+    }
+    let digits = groups.iter().fold(0, |digits, group| digits * 10_000 + i64::from(u16::from_be_bytes(*group)));
+    let digits = match 4 * (weight + 1 - groups.len() as i32) + i32::from(scale) {
+        // The last group is padded with zeros.
+        -1 => digits / 10,
+        -2 => digits / 100,
+        -3 => digits / 1000,
+        exponent => digits.checked_mul(*POWERS.get(usize::try_from(exponent).ok()?)?)?,
+    };
+    Some((if sign == NEGATIVE { -digits } else { digits }, scale as u8))
+}
+
+#[inline(never)]
+fn numeric_text(bytes: &[u8]) -> Option<Vec<u8>> {
+    let (weight, sign, scale, groups) = numeric_parts(bytes)?;
+    let group = |power: i32| {
+        let group = usize::try_from(weight - power).ok().and_then(|index| groups.get(index));
+        format!("{:04}", group.map_or(0, |group| u16::from_be_bytes(*group)))
+    };
+    let text = match sign {
+        0xC000 => "NaN".to_owned(),
+        0xD000 => "Infinity".to_owned(),
+        0xF000 => "-Infinity".to_owned(),
+        _ => {
+            let whole: String = (0..=weight).rev().map(group).collect();
+            let fraction: String = (1..=i32::from(scale.div_ceil(4))).map(|place| group(-place)).collect();
+            let (minus, point) = (if sign == NEGATIVE { "-" } else { "" }, if scale > 0 { "." } else { "" });
+            format!("{minus}{:0>1}{point}{}", whole.trim_start_matches('0'), fraction.get(..scale.into())?)
+        }
+    };
+    Some(text.into_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::encode;
+    use super::*;
+
+    #[test]
+    fn a_numeric_of_any_size_reads_back_as_it_was_written() {
+        let mut random = fastrand::Rng::with_seed(2);
+        for _ in 0..5000 {
+            let mut digits = |most: usize| -> String {
+                (0..random.usize(..most)).map(|_| if random.bool() { '0' } else { random.digit(10) }).collect()
+            };
+            let (whole, fraction) = (digits(24), digits(24));
+            let text = format!("{:0>1}.{fraction}", whole.trim_start_matches('0'));
+            let is_zero = text.trim_matches(['0', '.']).is_empty();
+            let text = format!("{}{}", if random.bool() && !is_zero { "-" } else { "" }, text.trim_end_matches('.'));
+            let small = tranche_common::value::decimal::parse_small(text.as_bytes());
+            let forms = small.map(|(digits, scale)| Value::Decimal(digits, scale));
+            for value in forms.into_iter().chain([Value::Number(text.as_bytes().into())]) {
+                let mut wire = Vec::new();
+                encode::numeric(&mut wire, &value).unwrap();
+                assert_eq!(Decoder::Numeric.decode(&wire).unwrap().to_string(), text);
+            }
+        }
+    }
+
+    #[test]
+    fn random_bytes_are_a_value_or_refused() {
+        let mut random = fastrand::Rng::with_seed(3);
+        let decoders = [Decoder::Numeric, Decoder::Date, Decoder::Instant, Decoder::Interval, Decoder::Jsonb];
+        let decoders: Vec<_> = decoders.iter().flat_map(|one| [one.clone(), Decoder::Array(one.clone().into())]).collect();
+        let mut values = 0;
+        for _ in 0..20_000 {
+            let bytes: Vec<_> = (0..random.usize(..32)).map(|_| if random.u8(..4) > 0 { 0 } else { random.u8(..8) }).collect();
+            values += decoders.iter().filter_map(|decoder| decoder.decode(&bytes)).count();
+        }
+        assert!(values > 0 && values < 20_000 * decoders.len());
+    }
+}

@@ -1,0 +1,187 @@
+//! Creates a draft's table under a hidden name, indexes it after the load, and swaps it in.
+
+use futures::{StreamExt, TryStreamExt};
+use tranche_common::plan::{Draft, TablePlan};
+use tranche_common::schema::TableName;
+use tranche_common::{Error, ErrorKind, Result, digest};
+
+use super::Postgres;
+use super::catalog::native_column;
+use super::ddl::{Ddl, NewIndex, Optional, add_constraint, fitted};
+use crate::sql::{Intent, Pool, Route, Session, Writes, join, pour};
+
+/// Each build has its own `maintenance_work_mem`, and the server has other work.
+const MAX_PARALLEL_BUILDS: u32 = 4;
+
+impl Postgres {
+    /// Two tables that need one new schema or type would otherwise both create it.
+    pub async fn create_needs(&mut self, draft: &Draft, ddl: Option<&Ddl<'_>>) -> Result<()> {
+        let types = ddl.map(Ddl::user_types).unwrap_or_default();
+        let schema = |name: &String| ("to_regnamespace", Self::quote(name), format!("CREATE SCHEMA {}", Self::quote(name)));
+        let types = types.iter().flat_map(|needed| [schema(&needed.schema), ("to_regtype", needed.name.clone(), needed.sql.clone())]);
+        for (finder, name, sql) in draft.spec.to.schema.iter().map(schema).chain(types).collect::<Vec<_>>() {
+            let find = format!("SELECT {finder}($1)::text");
+            if self.value(&find, &[&name]).await?.is_none() {
+                self.execute("SELECT pg_advisory_lock(hashtext('tranche creates'))").await?;
+                if self.value(&find, &[&name]).await?.is_none() {
+                    self.execute(&sql).await.map_err(|error| error.context(format!("cannot create `{name}`")))?;
+                }
+                self.execute("SELECT pg_advisory_unlock(hashtext('tranche creates'))").await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn create_table(&mut self, draft: &Draft, name: &TableName) -> Result<()> {
+        let ddl = Ddl::new(draft)?;
+        if !self.exists(name).await? {
+            self.create_needs(draft, Some(&ddl)).await?;
+            self.execute(&ddl.create(name).join(";\n")).await?;
+        }
+        Ok(())
+    }
+
+    async fn has_constraint(&mut self, table: &TableName, name: &str) -> Result<bool> {
+        let sql = "SELECT conname::text FROM pg_constraint WHERE conrelid = to_regclass($1) AND conname = $2";
+        Ok(self.value(sql, &[&Self::table(table), name]).await?.is_some())
+    }
+
+    /// Gives a warning if the server refuses.
+    async fn try_optional(&mut self, statement: &Optional) -> Result<Option<String>> {
+        Ok(self.attempt(&statement.sql).await?.map(|error| format!("{} is not carried over: {error}", statement.subject)))
+    }
+
+    async fn try_index(&mut self, tag: &str, index: &NewIndex, sql: &str) -> Result<Option<String>> {
+        self.begin(tag, None).await?;
+        let refusal = self.attempt(sql).await?;
+        self.commit().await?;
+        match refusal {
+            Some(error) if index.primary || error.message.contains("SQLSTATE 53") => Err(error.context(format!("cannot build `{}`", index.name))),
+            refusal => Ok(refusal.map(|error| format!("the index `{}` is not carried over: {error}", index.name))),
+        }
+    }
+
+    pub async fn build_indexes(&mut self, pool: &Pool<Self>, draft: &Draft, name: &TableName) -> Result<Vec<String>> {
+        let ddl = Ddl::new(draft)?;
+        let indexes = ddl.indexes(name);
+        let builds: Vec<_> = indexes.iter().filter_map(|index| Some((index, index.build.as_ref()?))).map(|(index, sql)| async move {
+            let mut session = pool.get(Intent::Write).await?;
+            let is_built = session.exists(&name.sibling(&index.temporary)).await?;
+            let warning = if is_built { None } else { session.try_index(&draft.tag, index, sql).await? };
+            pool.put(session);
+            Ok::<_, Error>(warning)
+        }).collect();
+        let at_once = draft.parallel.clamp(1, MAX_PARALLEL_BUILDS) as usize;
+        let mut warnings: Vec<_> = futures::stream::iter(builds).buffer_unordered(at_once).try_collect().await?;
+        for index in &indexes {
+            let own = name.sibling(&index.temporary);
+            let attached = "SELECT conname::text FROM pg_constraint WHERE conindid = to_regclass($1) AND contype <> 'f'";
+            if let Some(sql) = &index.attach
+                && (index.build.is_none() || self.exists(&own).await?)
+                && self.value(attached, &[&Self::table(&own)]).await?.is_none()
+            {
+                warnings.push(self.try_index(&draft.tag, index, sql).await?);
+            }
+        }
+        for (check, statement) in ddl.checks(name) {
+            if !self.has_constraint(name, &check).await? {
+                self.begin(&draft.tag, None).await?;
+                warnings.push(self.try_optional(&statement).await?);
+                self.commit().await?;
+            }
+        }
+        Ok(warnings.into_iter().flatten().collect())
+    }
+
+    /// `name`, unless something else in the schema has it.
+    async fn free_name(&mut self, beside: &TableName, name: &str) -> Result<String> {
+        let taken = self.exists(&beside.sibling(name)).await?;
+        Ok(if taken { fitted(&format!("{name}_{}", &digest(&beside.name)[..6])) } else { name.to_owned() })
+    }
+
+    async fn rename(&mut self, sort: &str, from: &TableName, to: &str) -> Result<()> {
+        self.execute(&format!("ALTER {sort} IF EXISTS {} RENAME TO {}", Self::table(from), Self::quote(to))).await.map(drop)
+    }
+
+    pub async fn swap_in(&mut self, tables: &[(&Draft, &TableName)]) -> Result<Vec<String>> {
+        if tables.is_empty() {
+            return Ok(Vec::new());
+        }
+        // In one statement, because they may refer to each other.
+        let drop = format!("DROP TABLE IF EXISTS {}", join(tables, ", ", |(draft, _)| Self::table(&draft.spec.to)));
+        self.execute(&drop).await.map_err(|error| error.context("the old table cannot be replaced"))?;
+        for (draft, staging) in tables {
+            self.rename("TABLE", staging, &draft.spec.to.name).await?;
+        }
+        let mut warnings = Vec::new();
+        for (draft, staging) in tables {
+            let (ddl, target) = (Ddl::new(draft)?, &draft.spec.to);
+            for index in ddl.indexes(staging) {
+                let name = self.free_name(staging, &index.name).await?;
+                self.rename("INDEX", &staging.sibling(index.temporary), &name).await?;
+            }
+            for partition in ddl.partitions().collect::<Vec<_>>() {
+                let (from, to) = (ddl.partition(staging, Some(partition)), ddl.partition(target, Some(partition)));
+                self.rename("TABLE", &from, &to.name).await?;
+                // The server named a partition's share of the table's indexes after the partition.
+                let sql = "SELECT relname::text FROM pg_index JOIN pg_class c ON c.oid = indexrelid \
+                           WHERE indrelid = to_regclass($1) AND starts_with(relname, '_tranche_')";
+                for row in self.query(sql, &[&Self::table(&to)]).await? {
+                    let ending = row.text(0).strip_prefix(&from.name).unwrap_or("_index");
+                    let name = self.free_name(&staging.sibling(row.text(0)), &fitted(&format!("{}{ending}", to.name))).await?;
+                    self.rename("INDEX", &staging.sibling(row.text(0)), &name).await?;
+                }
+            }
+            for statement in ddl.finish() {
+                warnings.extend(self.try_optional(&statement).await?.map(|warning| format!("{}: {warning}", draft.spec.to_label)));
+            }
+        }
+        Ok(warnings)
+    }
+
+    /// Adds a foreign key, as not valid if rows break it. Gives whether it is valid.
+    pub async fn add_foreign_key(&mut self, table: &TableName, name: &str, sql: &str) -> Result<Result<bool>> {
+        let add = add_constraint(table, name, sql);
+        Ok(match self.attempt(&add).await? {
+            None => Ok(true),
+            Some(error) if error.kind != ErrorKind::Data => Err(error),
+            Some(error) => self.attempt(&format!("{add} NOT VALID")).await?.map_or(Ok(false), |_| Err(error)),
+        })
+    }
+
+    pub async fn link(&mut self, plan: &TablePlan) -> Result<Vec<String>> {
+        let ddl = Ddl::new(&plan.draft)?;
+        let mut warnings = Vec::new();
+        for (table, key, sql) in ddl.foreign_keys().collect::<Vec<_>>() {
+            let find = "SELECT convalidated::text FROM pg_constraint WHERE conrelid = to_regclass($1) AND conname = $2 AND contype = 'f'";
+            let added = match self.value(find, &[&Self::table(&table), &fitted(&key.name)]).await? {
+                Some(valid) => Ok(valid == "true"),
+                None => self.add_foreign_key(&table, &key.name, &sql).await?,
+            };
+            match added {
+                Ok(true) => {}
+                Ok(false) => warnings.push(pour::not_valid(key)),
+                Err(error) => warnings.push(format!("the foreign key `{}` is not carried over: {error}", key.name)),
+            }
+        }
+        Ok(warnings)
+    }
+
+    pub async fn advance_counters(&mut self, route: &Route) -> Result<Vec<String>> {
+        if !route.columns.iter().any(|column| column.counter) {
+            return Ok(Vec::new());
+        }
+        let mut warnings = Vec::new();
+        for column in self.existing(&route.target).await?.unwrap_or_default().definition.columns {
+            let Some(sequence) = native_column(&column).sequence.filter(|_| route.names().any(|name| *name == column.name)) else { continue };
+            let (edge, beyond) = if sequence.step > 0 { ("max", ">=") } else { ("min", "<=") };
+            let sql = format!(
+                "SELECT setval({}, edge) FROM (SELECT {edge}({})::bigint AS edge FROM {}) copied, {} WHERE edge {beyond} last_value",
+                Self::literal(&sequence.name), Self::quote(&column.name), Self::table(&route.target), sequence.name,
+            );
+            let refusal = self.attempt(&sql).await?;
+            warnings.extend(refusal.map(|error| format!("the counter of `{}` was not moved past the rows: {error}", column.name)));
+        }
+        Ok(warnings)
+    }
+}

@@ -1,0 +1,31 @@
+-- Every table and view as JSON, with what a copy leaves behind. $1 is the schema that needs no naming.
+WITH own AS (
+  SELECT oid, nspname FROM pg_namespace WHERE nspname !~ '^pg_' AND nspname <> 'information_schema'
+), of_extension AS (
+  SELECT objid FROM pg_depend WHERE deptype = 'e'
+)
+SELECT json_build_object(
+  'engine', 'postgres', 'default_schema', nullif($1, ''), 'free_snapshots', true,
+  'entries', ARRAY(
+    SELECT json_build_object(
+      'name', json_build_object('schema', nspname, 'name', relname),
+      'kind', CASE WHEN relispartition THEN 'partition' WHEN relkind IN ('r', 'p') THEN 'table' ELSE 'view' END,
+      'in_scope', c.oid NOT IN (TABLE of_extension),
+      'parents', ARRAY(
+        SELECT json_build_object('schema', pn.nspname, 'name', p.relname)
+        FROM pg_inherits JOIN pg_class p ON p.oid = inhparent JOIN own pn ON pn.oid = p.relnamespace WHERE inhrelid = c.oid),
+      'key', ARRAY(
+        SELECT attname FROM pg_constraint, unnest(conkey) WITH ORDINALITY u(num, n), pg_attribute
+        WHERE conrelid = c.oid AND contype = 'p' AND attrelid = c.oid AND attnum = num ORDER BY n),
+      'rows', CASE WHEN relkind <> 'v' AND reltuples >= 0 THEN reltuples::int8 END,
+      'bytes', nullif(relpages, 0) * current_setting('block_size')::int8 * sign(relpages + 1)::int8)
+    FROM pg_class c JOIN own ON own.oid = relnamespace WHERE relkind IN ('r', 'p', 'v', 'm', 'f') ORDER BY nspname, relname),
+  'not_carried', ARRAY(
+    SELECT 'view ' || c.oid::regclass FROM pg_class c JOIN own ON own.oid = relnamespace
+    WHERE relkind IN ('v', 'm') AND c.oid NOT IN (TABLE of_extension)
+    UNION ALL
+    SELECT format('trigger %I on %s', tgname, tgrelid::regclass) FROM pg_trigger WHERE NOT tgisinternal
+    UNION ALL
+    SELECT 'routine ' || p.oid::regprocedure FROM pg_proc p JOIN own ON own.oid = pronamespace
+    WHERE p.oid NOT IN (TABLE of_extension))
+)::text

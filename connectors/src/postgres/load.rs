@@ -1,0 +1,129 @@
+//! Writes one batch.
+
+use sqlx::AssertSqlSafe;
+use tranche_common::batch::Cells;
+use tranche_common::kind::Kind;
+use tranche_common::plan::Draft;
+use tranche_common::schema::Column;
+use tranche_common::{Error, Result};
+
+use super::catalog::native_column;
+use super::connect::failed;
+use super::encode::{self, Form};
+use super::types::{JSONB, MONEY, OID};
+use super::{COPY_SIGNATURE, ENGINE, Postgres};
+use crate::sql::{Load, Route, Session, join};
+
+/// The server parses one message while the next is encoded.
+const MESSAGE_BYTES: usize = 128 << 10;
+
+impl Postgres {
+    /// Binary if every column can be. Else text, which the server reads for any type.
+    pub fn choose_kinds(&self, draft: &Draft, sources: &[&Column], route: &mut Route) -> Vec<Kind> {
+        let is_same = |source: &Column, sink: &Column| draft.definition.engine == ENGINE && source.type_name == sink.type_name;
+        let needs_parsing = |source: &Column, sink: &Column| match sink.kind {
+            Kind::Interval => !matches!(source.kind, Kind::Interval | Kind::Duration { .. } | Kind::Time { .. }),
+            Kind::Verbatim | Kind::List(_) => true,
+            _ => [MONEY, OID].contains(&native_column(sink).base),
+        };
+        let pairs = || sources.iter().zip(&route.columns);
+        // Before version 14 an array or a record of a user's type had to have the same oid on both sides.
+        let is_portable = |column: &Column| {
+            let native = native_column(column);
+            native.portable && (self.version() >= 14 || native.user_types.is_empty())
+        };
+        // Only text can be shown in the log of skipped rows, and bound to an upsert.
+        let as_text = draft.spec.skippable_rows() > 0 && draft.definition.engine == ENGINE
+            || route.staging.is_none() && !route.merge_keys.is_empty()
+            || pairs().any(|(source, sink)| if is_same(source, sink) { !is_portable(source) } else { needs_parsing(source, sink) });
+        let kinds = pairs().map(|(source, sink)| {
+            let is_simple = matches!(sink.kind, Kind::Boolean | Kind::Int { .. } | Kind::Text { .. } | Kind::Binary { .. } | Kind::Uuid);
+            if needs_parsing(source, sink) && as_text || is_same(source, sink) && (!is_simple || needs_parsing(source, sink)) {
+                if as_text { Kind::Verbatim } else { Kind::Native }
+            } else {
+                sink.kind.clone()
+            }
+        });
+        let kinds = kinds.collect();
+        route.as_text = as_text;
+        kinds
+    }
+
+    pub async fn copy_in(&mut self, load: Load<'_>) -> Result<u64> {
+        let Load { route, columns, rows, .. } = load;
+        let cells = Cells::of_batch(rows)?;
+        let forms = columns.iter().zip(&route.columns).map(|(column, sink)| Form::new(&column.kind, native_column(sink).base == JSONB));
+        let forms: Vec<_> = forms.collect();
+        let format = if route.as_text { "text" } else { "binary" };
+        let sql = format!("COPY {} ({}) FROM STDIN (FORMAT {format})", Self::table(route.loaded()), Self::list(route.names()));
+        let mut copy = self.connection.copy_in_raw(&sql).await.map_err(failed)?;
+        let mut out = Vec::with_capacity(2 * MESSAGE_BYTES);
+        if !route.as_text {
+            out.extend_from_slice(&[COPY_SIGNATURE, &[0; 8]].concat());
+        }
+        for row in 0..rows.num_rows() {
+            if route.as_text {
+                text_row(&mut out, &cells, row);
+            } else if let Err(index) = binary_row(&mut out, &cells, &forms, row) {
+                copy.abort("a value is out of range").await.map_err(failed)?;
+                return Err(Error::data(format!("column `{}`: the value is past PostgreSQL's range", columns[index].name)));
+            }
+            if out.len() >= MESSAGE_BYTES {
+                copy.send(&out[..]).await.map_err(failed)?;
+                out.clear();
+            }
+        }
+        if !route.as_text {
+            out.extend_from_slice(&(-1i16).to_be_bytes());
+        }
+        copy.send(out).await.map_err(failed)?;
+        copy.finish().await.map_err(failed)
+    }
+
+    /// Needs no table of its own, so it runs on an account that can create none.
+    pub async fn insert_or_update(&mut self, load: Load<'_>) -> Result<()> {
+        let Load { route, rows, .. } = load;
+        let numbered = || route.columns.iter().enumerate();
+        let cast = |(index, column): (usize, &Column)| format!("c{index}::{}", column.type_name);
+        let keys = join(numbered().filter(|(_, column)| route.merge_keys.contains(&column.name)), ", ", cast);
+        let changed = route.names().filter(|name| !route.merge_keys.contains(name));
+        let assignments = join(changed, ", ", |name| format!("{0} = excluded.{0}", Self::quote(name)));
+        let sql = format!(
+            "INSERT INTO {} ({}) OVERRIDING SYSTEM VALUE SELECT DISTINCT ON ({keys}) {} \
+             FROM unnest({}) WITH ORDINALITY AS batch({}, position) ORDER BY {keys}, position DESC ON CONFLICT ({}) DO {}",
+            Self::table(&route.target),
+            Self::list(route.names()),
+            join(numbered(), ", ", cast),
+            join(numbered(), ", ", |(index, _)| format!("${}::text[]", index + 1)),
+            join(numbered(), ", ", |(index, _)| format!("c{index}")),
+            Self::list(&route.merge_keys),
+            if assignments.is_empty() { "NOTHING".to_owned() } else { format!("UPDATE SET {assignments}") },
+        );
+        let mut query = sqlx::query(AssertSqlSafe(sql)).persistent(false);
+        for (cells, column) in Cells::of_batch(rows)?.iter().zip(&route.columns) {
+            let texts: Vec<_> = (0..rows.num_rows()).map(|row| encode::input(&cells.get(row))).collect();
+            // The server's own refusal would not name the column.
+            if texts.iter().flatten().any(|text| text.contains('\0')) {
+                return Err(Error::data(format!("column `{}`: PostgreSQL cannot store the character 0x00", column.name)));
+            }
+            query = query.bind(texts);
+        }
+        query.execute(&mut self.connection).await.map(drop).map_err(failed)
+    }
+}
+
+/// Fails with the index of a column whose value has no binary form.
+fn binary_row(out: &mut Vec<u8>, cells: &[Cells], forms: &[Form], row: usize) -> Result<(), usize> {
+    out.extend_from_slice(&(cells.len() as i16).to_be_bytes());
+    for (index, (cells, form)) in cells.iter().zip(forms).enumerate() {
+        encode::binary(out, *form, &cells.get(row)).ok_or(index)?;
+    }
+    Ok(())
+}
+
+fn text_row(out: &mut Vec<u8>, cells: &[Cells], row: usize) {
+    for (index, column) in cells.iter().enumerate() {
+        encode::text(out, &column.get(row));
+        out.push(if index + 1 < cells.len() { b'\t' } else { b'\n' });
+    }
+}

@@ -1,0 +1,33 @@
+//! PostgreSQL 12 and later, through sqlx and `COPY`.
+
+mod catalog;
+mod connect;
+mod ddl;
+mod decode;
+mod encode;
+mod install;
+mod load;
+mod pour;
+mod read;
+mod sink;
+mod source;
+mod types;
+
+use sqlx::PgConnection;
+
+pub struct Postgres {
+    connection: PgConnection,
+    in_transaction: bool,
+}
+
+const ENGINE: &str = "postgres";
+
+/// Set in each transaction, not for the connection, so that they hold behind a transaction pooler.
+const PINNED: &str = "SET LOCAL TimeZone = 'UTC'; SET LOCAL DateStyle = 'ISO, MDY'; SET LOCAL IntervalStyle = postgres; \
+    SET LOCAL extra_float_digits = 3; SET LOCAL bytea_output = hex; SET LOCAL jit = off; \
+    SET LOCAL idle_in_transaction_session_timeout = 0";
+
+/// Days and microseconds from 1970 to PostgreSQL's own epoch, 2000.
+const EPOCH_DAYS: i32 = 10_957;
+const EPOCH_MICROS: i64 = EPOCH_DAYS as i64 * tranche_common::value::time::DAY;
+const COPY_SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0";

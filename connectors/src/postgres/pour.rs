@@ -1,0 +1,74 @@
+//! Moves staged rows into existing tables.
+
+use tranche_common::Result;
+
+use super::Postgres;
+use super::catalog::Reference;
+use crate::sql::pour::{Pour, not_valid, refused, would_orphan};
+use crate::sql::{Session, join};
+
+impl Postgres {
+    pub async fn pour_layers(&mut self, layers: &[Vec<Pour<'_>>]) -> Result<Vec<String>> {
+        let emptied: Vec<_> = layers.iter().flatten().filter(|pour| pour.empties()).map(|pour| &pour.route.target).collect();
+        // `TRUNCATE` refuses a table that is referred to, and `DELETE` would cascade. So the keys step aside.
+        let mut lifted: Vec<(Reference, bool)> = Vec::new();
+        for target in &emptied {
+            let Some(table) = self.find_table(target).await? else { continue };
+            let own = table.foreign_keys.into_iter().map(|reference| (reference, true));
+            for (reference, is_own) in own.chain(table.children.into_iter().map(|reference| (reference, false))) {
+                let is_same = |other: &Reference| other.child == reference.child && other.key.name == reference.key.name;
+                match lifted.iter_mut().find(|(other, _)| is_same(other)) {
+                    Some((_, child_is_emptied)) => *child_is_emptied |= is_own,
+                    None if reference.owned => lifted.push((reference, is_own)),
+                    None => {}
+                }
+            }
+        }
+        for (Reference { child, key, .. }, _) in &lifted {
+            self.execute(&format!("ALTER TABLE {} DROP CONSTRAINT {}", Self::table(child), Self::quote(&key.name))).await?;
+        }
+        if !emptied.is_empty() {
+            let truncate = format!("TRUNCATE {}", join(&emptied, ", ", |table| Self::table(table)));
+            self.execute(&truncate).await.map_err(|error| error.context("the target cannot be emptied"))?;
+        }
+        for layer in layers {
+            self.pour_layer(layer).await?;
+        }
+        let mut warnings = Vec::new();
+        for (Reference { child, key, sql, valid, .. }, child_is_emptied) in &lifted {
+            if !self.add_foreign_key(child, &key.name, sql.trim_end_matches(" NOT VALID")).await?? {
+                // Unless both tables are now as a live source gave them, the orphans would be this run's doing.
+                if *valid && !(*child_is_emptied && emptied.contains(&&key.parent)) {
+                    return Err(would_orphan(child, key));
+                }
+                warnings.push(format!("{}: {}", child.name, not_valid(key)));
+            }
+        }
+        Ok(warnings)
+    }
+
+    /// Foreign keys are checked at a statement's end, so one statement can fill tables that refer to each other.
+    async fn pour_layer(&mut self, layer: &[Pour<'_>]) -> Result<()> {
+        let insert = |pour: &Pour| pour.insert::<Self>("OVERRIDING SYSTEM VALUE");
+        let refused = |error| refused(&join(layer, ", ", |pour| format!("`{}`", pour.label)), error);
+        for pour in layer.iter().filter(|pour| !pour.route.merge_keys.is_empty()) {
+            self.execute(&format!("ANALYZE {}", Self::table(pour.staging))).await?;
+        }
+        let steps = join(layer.iter().enumerate(), ", ", |(index, pour)| {
+            let update = pour.update::<Self>().map(|update| format!("updated{index} AS ({update}), ")).unwrap_or_default();
+            format!("{update}inserted{index} AS ({} RETURNING 1)", insert(pour))
+        });
+        // A table with rules takes no part in such a statement.
+        if let [pour] = layer
+            && pour.route.merge_keys.is_empty()
+        {
+            let inserted = self.execute(&insert(pour)).await.map_err(refused)?;
+            pour.check_count(inserted)?;
+        } else {
+            let counts = join(0..layer.len(), " UNION ALL ", |index| format!("SELECT {index}, count(*) FROM inserted{index}"));
+            let rows = self.query(&format!("WITH {steps} {counts} ORDER BY 1"), &[]).await.map_err(refused)?;
+            layer.iter().zip(&rows).try_for_each(|(pour, row)| pour.check_count(row.number(1).unwrap_or_default()))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,189 @@
+//! Reads one page with binary `COPY`, straight into the batch.
+
+use futures::TryStreamExt;
+use tranche_common::batch::{Batcher, source_lanes};
+use tranche_common::kind::Kind;
+use tranche_common::range::{Key, KeyPart};
+use tranche_common::schema::Column;
+use tranche_common::source::{KeyColumn, SourceTable};
+use tranche_common::value::Value;
+use tranche_common::{Error, ErrorKind, Result};
+
+use super::catalog::native_column;
+use super::connect::failed;
+use super::decode::{Decoder, Fields};
+use super::types::MONEY;
+use super::{PINNED, Postgres};
+use crate::sql::select::{Selection, share_fields};
+use crate::sql::{Session, join};
+
+/// Differs for each version of each row, wherever it lies.
+pub const FINGERPRINT: &str = "hashtidextended(ctid, xmin::text::int8)";
+
+/// The tables that this transaction has read whose files are not those that its snapshot knows. The
+/// function looks at the catalog as it is now, and the query as it was.
+const REWRITTEN: &str = "SELECT relation::regclass FROM pg_locks LEFT JOIN pg_class c ON c.oid = relation \
+    WHERE pid = pg_backend_pid() AND locktype = 'relation' AND relation >= 16384 \
+    AND (c.oid IS NULL AND EXISTS (SELECT FROM pg_identify_object('pg_class'::regclass, relation, 0) WHERE type = 'table') \
+         OR relkind IN ('r', 'm') AND relfilenode <> pg_relation_filenode(relation)) LIMIT 1; COMMIT";
+
+/// What the type's own output function prints. A cast to text differs for some types.
+pub fn text_form(sql: &str) -> String {
+    format!("CASE WHEN num_nulls({sql}) = 0 THEN format('%s', {sql}) END")
+}
+
+/// What to select for a column, so that it can become `wanted`.
+fn field(column: &Column, wanted: &Kind) -> (String, Decoder) {
+    let (name, base) = (Postgres::quote(&column.name), native_column(column).base);
+    let as_text = |kind: &Kind, wanted: &Kind| match kind {
+        Kind::Interval => matches!(wanted, Kind::Text { .. }),
+        _ => *kind == Kind::Verbatim,
+    };
+    let decoder = Decoder::new(&column.kind, base);
+    match (&column.kind, wanted) {
+        (_, Kind::Native) => (name, Decoder::Bytes),
+        (kind, _) if *wanted == Kind::Verbatim || as_text(kind, wanted) => (text_form(&name), Decoder::Text),
+        (Kind::List(element), Kind::List(wanted)) if as_text(element, wanted) => {
+            (format!("{name}::text[]"), Decoder::Array(Decoder::Text.into()))
+        }
+        (Kind::List(_), Kind::List(_)) if base == MONEY => (format!("{name}::numeric[]"), decoder),
+        (Kind::List(_), Kind::List(_)) => (name, decoder),
+        (Kind::List(_), _) => (format!("to_json({name})"), Decoder::Text),
+        _ if base == MONEY => (format!("{name}::numeric"), decoder),
+        _ => (name, decoder),
+    }
+}
+
+/// Most keys can be printed here from a field that is read anyway.
+fn key_field(table: &SourceTable, key: &KeyColumn) -> (String, Decoder) {
+    match key.column.map(|index| &table.definition.columns[index]) {
+        Some(column) if matches!(column.kind, Kind::Int { .. } | Kind::Text { .. } | Kind::Uuid) => field(column, &column.kind),
+        _ => (text_form(&key.sql), Decoder::Text),
+    }
+}
+
+fn garbled() -> Error {
+    Error::failed("the server sent a row that cannot be read")
+}
+
+struct Shape {
+    fields: Vec<String>,
+    /// For the first fields.
+    lanes: Vec<(usize, Decoder)>,
+    key: Vec<(usize, Decoder)>,
+}
+
+impl Shape {
+    fn new(selection: &Selection<'_, Postgres>, paged: bool, out: &Batcher) -> Self {
+        let table = selection.table;
+        let mut shape = Self { fields: Vec::new(), lanes: Vec::new(), key: Vec::new() };
+        for (index, column, lane) in source_lanes(out.lanes()) {
+            let (sql, decoder) = field(&table.definition.columns[column], lane.wanted());
+            shape.fields.push(sql);
+            shape.lanes.push((index, decoder));
+        }
+        if table.access.positional {
+            shape.fields.push(FINGERPRINT.into());
+        }
+        let (key, decoders): (Vec<_>, Vec<_>) = selection.key.iter().filter(|_| paged).map(|key| key_field(table, key)).unzip();
+        shape.key = share_fields(&mut shape.fields, key.into_iter()).into_iter().zip(decoders).collect();
+        shape
+    }
+
+    #[inline]
+    fn push(&self, fields: &mut Fields, out: &mut Batcher) -> Option<()> {
+        for (lane, decoder) in &self.lanes {
+            let Some(bytes) = fields.next()? else {
+                out.push(*lane, &Value::Null);
+                continue;
+            };
+            match decoder.decode(bytes) {
+                Some(value) => out.push(*lane, &value),
+                None => refuse(*lane, decoder, out),
+            }
+        }
+        Some(())
+    }
+
+    fn cursor(&self, message: &[u8]) -> Result<Option<Key>> {
+        let part = |(position, decoder): &(usize, Decoder)| {
+            let (mut fields, _) = Fields::of_row(message)?;
+            let bytes = std::iter::from_fn(|| fields.next()).nth(*position)??;
+            Some(KeyPart::Text(decoder.decode(bytes)?.to_string()))
+        };
+        (!self.key.is_empty()).then(|| self.key.iter().map(part).collect::<Option<_>>().ok_or_else(garbled)).transpose()
+    }
+}
+
+#[cold]
+fn refuse(lane: usize, decoder: &Decoder, out: &mut Batcher) {
+    let name = &out.lanes()[lane].name;
+    let (value, reason) = match decoder {
+        Decoder::Array(_) => ("an array", format!("is no flat list from 1 up. Copy it with `cast: {{{name}: json}}`")),
+        _ => ("a value", "is past what a copy can carry. Turn it into text in a `query`".to_owned()),
+    };
+    out.refuse(lane, value.to_owned(), reason);
+}
+
+impl Postgres {
+    /// Takes the table's lightest lock, and then gives its columns' names and types as they are now.
+    pub async fn column_mark(&mut self, table: &SourceTable) -> Result<String> {
+        let relation = &table.relation;
+        let row = match &table.name {
+            Some(name) => format!("SELECT (NULL::{}).*", Self::table(name)),
+            None => format!("SELECT q.* FROM (SELECT) one LEFT JOIN (SELECT * FROM {relation} WHERE false) q ON true"),
+        };
+        let types = join(&table.definition.columns, ", ", |column| format!("pg_typeof(_tranche_row.{})::text", Self::quote(&column.name)));
+        let sql = format!(
+            "SELECT FROM {relation} WHERE false; \
+             SELECT md5((ARRAY(SELECT json_object_keys(to_json(_tranche_row))) || ARRAY[{types}]::text[])::text) FROM ({row}) _tranche_row"
+        );
+        Ok(format!("columns {}", self.value(&sql, &[]).await?.unwrap_or_default()))
+    }
+
+    pub async fn begin_reading(&mut self, snapshot: Option<&str>) -> Result<()> {
+        let joins = snapshot.map(|id| format!("SET TRANSACTION SNAPSHOT {};", Self::literal(id))).unwrap_or_default();
+        let sql = format!(
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {joins} {PINNED}; SET LOCAL max_parallel_workers_per_gather = 0"
+        );
+        self.execute(&sql).await.map(drop).map_err(|error| match snapshot {
+            Some(_) if error.kind != ErrorKind::Passing => Error { kind: ErrorKind::SnapshotLost, ..error },
+            _ => error,
+        })
+    }
+
+    pub async fn read_page(&mut self, selection: &Selection<'_, Self>, limit: Option<u64>, snapshot: Option<&str>, out: &mut Batcher) -> Result<(u64, Option<Key>)> {
+        let table = selection.table;
+        self.begin_reading(snapshot).await?;
+        // Binary `COPY` carries no types, so a changed one would be misread.
+        if !table.marks.contains(&self.column_mark(table).await?) {
+            return Err(Error::changed("its columns were altered during the run"));
+        }
+        let shape = Shape::new(selection, limit.is_some(), out);
+        let fields = join(shape.fields.iter().enumerate(), ", ", |(index, sql)| format!("{sql} AS _tranche_{index}"));
+        let copy = format!("COPY ({}) TO STDOUT (FORMAT binary)", selection.query(&fields, limit));
+        let mut messages = self.connection.copy_out_raw(&copy).await.map_err(failed)?;
+        let (mut rows, mut last) = (0, None);
+        while let Some(message) = messages.try_next().await.map_err(failed)? {
+            let (mut fields, 0..) = Fields::of_row(&message).ok_or_else(garbled)? else { continue };
+            shape.push(&mut fields, out).ok_or_else(garbled)?;
+            if table.access.positional {
+                let fingerprint = fields.next().flatten().and_then(|bytes| bytes.try_into().ok());
+                out.add_fingerprint(u64::from_be_bytes(fingerprint.ok_or_else(garbled)?));
+            }
+            rows += 1;
+            if out.end_row(message.len()) {
+                out.send(shape.cursor(&message)?).await?;
+            }
+            last = Some(message);
+        }
+        drop(messages);
+        // An older snapshot sees a truncated or rewritten table as empty.
+        if let Some(name) = self.value(REWRITTEN, &[]).await? {
+            return Err(Error::changed(format!("`{name}` was truncated or rewritten during the run")));
+        }
+        let cursor = last.map(|message| shape.cursor(&message)).transpose()?.flatten();
+        out.send(cursor.clone()).await?;
+        Ok((rows, cursor))
+    }
+}

@@ -1,0 +1,197 @@
+//! PostgreSQL as a sink.
+
+use async_trait::async_trait;
+use tranche_common::job::ModeExt;
+use tranche_common::kind::Kind;
+use tranche_common::plan::{Draft, TablePlan};
+use tranche_common::range::RangeId;
+use tranche_common::schema::{Column, TableName};
+use tranche_common::sink::Abilities;
+use tranche_common::{Error, Result};
+use tranche_proto::Mode;
+
+use super::catalog::native_column;
+use super::ddl::{Ddl, add_constraint};
+use super::{ENGINE, PINNED, Postgres};
+use crate::sql::pour::Pour;
+use crate::sql::{Existing, Load, Pool, Route, Session, Writes};
+
+/// The two keys of the advisory lock that marks a transaction. It is shared, and keeps nobody out.
+fn mark(tag: &str, range: Option<RangeId>) -> (u32, u32) {
+    (xxhash_rust::xxh3::xxh3_64(tag.as_bytes()) as u32 >> 1, range.map_or(0, |range| range + 1))
+}
+
+#[async_trait]
+impl Writes for Postgres {
+    async fn abilities(&mut self) -> Result<Abilities> {
+        let default_schema = self.value("SELECT coalesce(current_schema(), 'public')", &[]).await?;
+        Ok(Abilities { engine: ENGINE.into(), default_schema, ..Abilities::default() })
+    }
+
+    async fn existing(&mut self, name: &TableName) -> Result<Option<Existing>> {
+        let Some(table) = self.find_table(name).await? else { return Ok(None) };
+        // A key on one partition of a child belongs to the table that the job names.
+        let mut children = Vec::new();
+        for reference in &table.children {
+            let sql = "SELECT json_build_object('schema', nspname, 'name', relname)::text FROM pg_class c \
+                       JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = pg_partition_root(to_regclass($1))";
+            let root: Option<TableName> = self.json(sql, &[&Self::table(&reference.child)]).await?;
+            children.push((root.unwrap_or_else(|| reference.child.clone()), reference.key.clone()));
+        }
+        Ok(Some(Existing {
+            definition: self.definition(name, &table).await?,
+            children,
+            is_view: !matches!(table.kind, 'r' | 'p'),
+            views: table.views,
+            without_rollback: None,
+        }))
+    }
+
+    async fn exists(&mut self, name: &TableName) -> Result<bool> {
+        Ok(self.value("SELECT to_regclass($1)::text", &[&Self::table(name)]).await?.is_some())
+    }
+
+    async fn check_rights(&mut self, name: &TableName, mode: Mode) -> Result<()> {
+        let rights: &[&str] = match mode {
+            Mode::Replace => &["ownership"],
+            Mode::TruncateInsert => &["INSERT", "TRUNCATE"],
+            _ if mode.is_merge() => &["INSERT", "UPDATE", "SELECT"],
+            _ => &["INSERT"],
+        };
+        let sql = "SELECT (CASE $2 WHEN 'ownership' THEN pg_has_role(relowner, 'USAGE') WHEN 'TRUNCATE' THEN has_table_privilege(oid, $2) \
+                   ELSE has_any_column_privilege(oid, $2) END)::text FROM pg_class WHERE oid = to_regclass($1)";
+        for right in rights {
+            if self.value(sql, &[&Self::table(name), right]).await?.as_deref() == Some("false") {
+                return Err(Error::denied(format!("`{}` needs {right} of `{name}`. Grant it to this user", mode.word())));
+            }
+        }
+        Ok(())
+    }
+
+    async fn refusal_to_create(&mut self, name: &TableName) -> Result<Option<String>> {
+        let sql = "SELECT CASE WHEN schema IS NULL THEN CASE WHEN NOT has_database_privilege(current_database(), 'CREATE') \
+                   THEN format('GRANT CREATE ON DATABASE %I TO %I', current_database(), current_user) END \
+                   WHEN NOT has_schema_privilege(schema, 'CREATE') THEN format('GRANT CREATE ON SCHEMA %I TO %I', $1, current_user) END \
+                   FROM to_regnamespace(quote_ident($1)) schema";
+        self.value(sql, &[name.schema.as_deref().unwrap_or("public")]).await
+    }
+
+    async fn new_columns(&mut self, draft: &Draft) -> Result<Vec<Column>> {
+        Ok(Ddl::new(draft)?.columns)
+    }
+
+    fn kinds(&self, draft: &Draft, sources: &[&Column], route: &mut Route) -> Vec<Kind> {
+        self.choose_kinds(draft, sources, route)
+    }
+
+    fn outline(&self, draft: &Draft) -> Result<(Vec<String>, Vec<String>)> {
+        Ok(Ddl::new(draft)?.outline())
+    }
+
+    fn column_type(column: &Column) -> String {
+        let collation = native_column(column).collation.map(|collation| format!(" COLLATE {collation}"));
+        format!("{}{}", column.type_name, collation.unwrap_or_default())
+    }
+
+    fn create_own(table: &str, columns: &str, durable: bool) -> String {
+        format!("CREATE {}TABLE IF NOT EXISTS {table} ({columns})", if durable { "" } else { "UNLOGGED " })
+    }
+
+    async fn make_room(&mut self, draft: &Draft) -> Result<()> {
+        self.create_needs(draft, None).await
+    }
+
+    async fn make_durable(&mut self, table: &str) -> Result<()> {
+        self.execute(&format!("ALTER TABLE {table} SET LOGGED")).await.map(drop)
+    }
+
+    async fn create(&mut self, draft: &Draft, name: &TableName) -> Result<()> {
+        self.create_table(draft, name).await
+    }
+
+    async fn refit(&mut self, plan: &TablePlan, route: &Route, staging: &TableName) -> Result<()> {
+        let Some(table) = self.find_table(staging).await? else { return Ok(()) };
+        let present = self.definition(staging, &table).await?;
+        let alter = format!("ALTER TABLE {}", Self::table(staging));
+        for (column, staged) in route.columns.iter().filter_map(|column| Some((column, present.column(&column.name)?))).collect::<Vec<_>>() {
+            let name = Self::quote(&column.name);
+            if column.nullable && !staged.nullable {
+                self.execute(&format!("{alter} ALTER {name} DROP NOT NULL")).await?;
+            }
+            if !plan.target.creates && column.type_name != staged.type_name {
+                self.execute(&format!("{alter} ALTER {name} TYPE {} USING {name}::{}", Self::column_type(column), column.type_name)).await?;
+            }
+        }
+        if route.swaps {
+            return Ok(());
+        }
+        // A row can be skipped only as it is staged, so the target's checks must refuse it then.
+        self.begin(&plan.draft.tag, None).await?;
+        for (name, _) in &table.checks {
+            self.execute(&format!("{alter} DROP CONSTRAINT {}", Self::quote(name))).await?;
+        }
+        if let Some(target) = self.find_table(&route.target).await?.filter(|_| plan.spec().skippable_rows() > 0) {
+            for (name, sql) in &target.checks {
+                self.attempt(&add_constraint(staging, name, &format!("{} NOT VALID", sql.trim_end_matches(" NOT VALID")))).await?;
+            }
+        }
+        self.commit().await
+    }
+
+    async fn index(&mut self, pool: &Pool<Self>, draft: &Draft, name: &TableName) -> Result<Vec<String>> {
+        self.build_indexes(pool, draft, name).await
+    }
+
+    async fn install(&mut self, tables: &[(&Draft, &TableName)]) -> Result<Vec<String>> {
+        self.swap_in(tables).await
+    }
+
+    async fn pour(&mut self, layers: &[Vec<Pour<'_>>]) -> Result<Vec<String>> {
+        self.pour_layers(layers).await
+    }
+
+    async fn complete(&mut self, plan: &TablePlan, route: &Route) -> Result<Vec<String>> {
+        let mut warnings = if plan.target.creates { self.link(plan).await? } else { Vec::new() };
+        warnings.extend(self.advance_counters(route).await?);
+        Ok(warnings)
+    }
+
+    async fn begin(&mut self, tag: &str, range: Option<RangeId>) -> Result<()> {
+        let (table, part) = mark(tag, range);
+        self.in_transaction = true;
+        let sql = format!("BEGIN; {PINNED}; SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock_shared({table}, {part})");
+        self.execute(&sql).await.map(drop)
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        self.in_transaction = false;
+        self.execute("COMMIT").await.map(drop)
+    }
+
+    async fn rollback(&mut self) -> Result<()> {
+        self.in_transaction = false;
+        self.execute("ROLLBACK").await.map(drop)
+    }
+
+    async fn evict(&mut self, tag: &str, range: Option<RangeId>, _receipts: Option<&TableName>) -> Result<()> {
+        let (table, part) = mark(tag, range);
+        let sql = format!(
+            "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 2 AND classid = {table} \
+             AND ({part} = 0 OR objid = {part}) AND pid <> pg_backend_pid() \
+             AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+        );
+        self.execute(&sql).await.map(drop)
+    }
+
+    async fn load(&mut self, load: Load<'_>) -> Result<u64> {
+        self.copy_in(load).await
+    }
+
+    async fn upsert(&mut self, load: Load<'_>) -> Result<()> {
+        self.insert_or_update(load).await
+    }
+
+    fn is_refused_in_transaction(error: &Error) -> bool {
+        error.message.ends_with("(SQLSTATE 25001)")
+    }
+}

@@ -1,0 +1,178 @@
+//! PostgreSQL as a source.
+
+use async_trait::async_trait;
+use sqlx::{AssertSqlSafe, Row as _};
+use tranche_common::batch::{Batcher, Lane};
+use tranche_common::range::{Bounds, Cut, Key, KeyPart};
+use tranche_common::schema::TableName;
+use tranche_common::source::{Access, Entry, EntryKind, KeyColumn, Listing, SourceTable};
+use tranche_common::{Error, Result};
+
+use super::Postgres;
+use super::connect::failed;
+use super::read::{FINGERPRINT, text_form};
+use crate::sql::select::Selection;
+use crate::sql::split::{MAX_PIECES, every_nth, pieces};
+use crate::sql::{Described, Intent, Pool, Reads, Session, Subject};
+
+/// Rows lie in runs, so a sample's worth is counted in blocks. This many put a range within a fifth of its size.
+const SAMPLED_BLOCKS_PER_RANGE: f64 = 100.0;
+
+/// The table that `$1` names and those that hold its rows. With `$2`, not its heirs.
+const FAMILY: &str = "WITH RECURSIVE family AS (SELECT to_regclass($1)::oid AS oid \
+    UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = oid WHERE $2 = '')";
+
+struct Size {
+    blocks: u64,
+    /// Of the largest partition.
+    most_blocks: u64,
+    bytes: u64,
+    rows: u64,
+}
+
+fn only(relation: &str) -> &str {
+    if relation.starts_with("ONLY ") { "only" } else { "" }
+}
+
+impl Postgres {
+    /// The planner scales its last count by the table's present size, so this holds with stale statistics too.
+    async fn planned_rows(&mut self, query: &str) -> Result<u64> {
+        // A prepared statement, so that the user's text cannot hold a second one.
+        let explain = sqlx::query(AssertSqlSafe(format!("EXPLAIN (FORMAT JSON) {query}"))).persistent(false);
+        let plan = explain.fetch_one(&mut self.connection).await.and_then(|row| row.try_get_unchecked::<String, _>(0));
+        let plan: serde_json::Value = serde_json::from_str(&plan.map_err(failed)?)?;
+        Ok(plan[0]["Plan"]["Plan Rows"].as_f64().unwrap_or_default() as u64)
+    }
+
+    async fn size(&mut self, name: &TableName, relation: &str) -> Result<Size> {
+        let sql = format!(
+            "{FAMILY} SELECT sum(blocks)::text, max(blocks)::text, sum(pg_table_size(oid))::text FROM family, \
+             LATERAL (SELECT pg_relation_size(oid) / current_setting('block_size')::int AS blocks) size"
+        );
+        let row = self.query(&sql, &[&Self::table(name), only(relation)]).await?.pop();
+        let number = |index| row.as_ref().and_then(|row| row.number(index)).unwrap_or_default();
+        let (blocks, most_blocks, bytes) = (number(0), number(1), number(2));
+        let rows = self.planned_rows(&format!("SELECT 1 FROM {relation}")).await.map_err(|error| match error.kind {
+            tranche_common::ErrorKind::Denied => crate::sql::cannot_read(error),
+            _ => error,
+        })?;
+        Ok(Size { blocks, most_blocks, bytes, rows: rows.max(1) })
+    }
+}
+
+#[async_trait]
+impl Reads for Postgres {
+    const COMPARES_ROWS: bool = true;
+
+    async fn list(&mut self, _schemas: &[String]) -> Result<Listing> {
+        let schema = self.value("SELECT current_schema()", &[]).await?.unwrap_or_default();
+        self.catalog(include_str!("list.sql"), &schema).await
+    }
+
+    async fn databases(&mut self) -> Result<Vec<Entry>> {
+        let rows = self.query("SELECT datname FROM pg_database WHERE NOT datistemplate ORDER BY 1", &[]).await?;
+        Ok(rows.iter().map(|row| Entry::new(TableName::new(None, row.text(0)), EntryKind::Database)).collect())
+    }
+
+    async fn describe(&mut self, subject: Subject<'_>, in_snapshot: bool) -> Result<Described> {
+        let (name, only) = match subject {
+            Subject::Table { name, only } => (name, only),
+            Subject::Query(relation) => {
+                let definition = self.query_definition(relation).await?;
+                return Ok(Described { definition, relation: relation.into(), derived: true, ..Described::default() });
+            }
+        };
+        let table = self.find_table(name).await?.ok_or_else(|| Error::failed("it is no longer there"))?;
+        let mut described = Described {
+            definition: self.definition(name, &table).await?,
+            relation: format!("{}{}", if only { "ONLY " } else { "" }, Self::table(name)),
+            derived: matches!(table.kind, 'v' | 'f'),
+            ..Described::default()
+        };
+        if table.hides_rows {
+            described.warnings.push("row-level security is on, so only the rows that this user may see are copied".into());
+        }
+        if table.has_heirs && !only {
+            // A table's keys do not hold across its heirs.
+            let definition = &mut described.definition;
+            (definition.primary_key, definition.native) = (None, None);
+            definition.indexes.retain(|index| !index.unique);
+        }
+        if !described.derived {
+            let size = self.size(name, &described.relation).await?;
+            described.row_bytes = Some(size.bytes / size.rows);
+            // Before version 14 each range of blocks would scan the whole table.
+            described.position = (in_snapshot && self.version() >= 14).then(|| Access {
+                key: vec![KeyColumn { column: None, sql: "ctid".into(), descending: false, nullable: false }],
+                positional: true,
+                ..Access::default()
+            });
+        }
+        Ok(described)
+    }
+
+    async fn estimate(&mut self, _table: &SourceTable, query: &str) -> Result<u64> {
+        self.planned_rows(query).await
+    }
+
+    async fn marks(&mut self, table: &SourceTable) -> Result<Vec<String>> {
+        let mut marks = vec![self.column_mark(table).await?];
+        if let Some(name) = &table.name {
+            let sql = format!("{FAMILY} SELECT concat('file ', oid, '/', pg_relation_filenode(oid)) FROM family");
+            let files = self.query(&sql, &[&Self::table(name), only(&table.relation)]).await?;
+            marks.extend(files.iter().map(|row| row.text(0).to_owned()));
+        }
+        Ok(marks)
+    }
+
+    fn key_field(_table: &SourceTable, column: &KeyColumn) -> String {
+        text_form(&column.sql)
+    }
+
+    /// `COPY` takes no parameters. The server reads the literal as the column's own type.
+    fn operand(_table: &SourceTable, _column: &KeyColumn, part: &KeyPart, _parameters: &mut Vec<KeyPart>) -> String {
+        Self::literal(&part.to_string())
+    }
+
+    async fn keys(&mut self, sql: &str, _parameters: &[KeyPart]) -> Result<Vec<Key>> {
+        self.begin_reading(None).await?;
+        let rows = self.query(&format!("{sql}; COMMIT"), &[]).await?;
+        Ok(rows.into_iter().map(|row| row.0.into_iter().flatten().map(KeyPart::Text).collect()).collect())
+    }
+
+    async fn cut(&mut self, table: &SourceTable, bounds: &Bounds, rows: u64) -> Result<Option<Vec<Cut>>> {
+        let Some(name) = &table.name else { return Ok(None) };
+        let size = self.size(name, &table.relation).await?;
+        if table.access.positional {
+            let count = table.rows.div_ceil(rows).clamp(1, size.most_blocks.clamp(1, MAX_PIECES));
+            let highs = (1..count).map(|piece| vec![KeyPart::Text(format!("({},0)", size.most_blocks * piece / count))]);
+            return Ok(Some(pieces(highs.collect(), table.rows / count, false)));
+        }
+        let is_whole = bounds.low.is_none() && bounds.high.is_none();
+        let piece_rows = if is_whole { rows.max(2 * table.rows / MAX_PIECES) } else { rows };
+        let rows_per_block = size.rows as f64 / size.blocks.max(1) as f64;
+        let share = (SAMPLED_BLOCKS_PER_RANGE * rows_per_block / piece_rows as f64).min(1.0);
+        let sample = format!("{} TABLESAMPLE SYSTEM ({})", table.relation, share * 100.0);
+        let step = (piece_rows as f64 * share).ceil() as u64;
+        let highs = every_nth(self, &Selection::new(table, bounds), &sample, step).await?;
+        Ok(Some(pieces(highs, piece_rows, piece_rows > rows)))
+    }
+
+    async fn page(&mut self, selection: &Selection<'_, Self>, limit: Option<u64>, snapshot: Option<&str>, out: &mut Batcher) -> Result<(u64, Option<Key>)> {
+        self.read_page(selection, limit, snapshot, out).await
+    }
+
+    async fn fingerprint(&mut self, table: &SourceTable, _lanes: &[Lane]) -> Result<u64> {
+        let sql = Selection::<Self>::new(table, &Bounds::default()).query(&format!("coalesce(sum({FINGERPRINT}), 0)"), None);
+        self.begin_reading(None).await?;
+        let sum = self.value(&format!("{sql}; COMMIT"), &[]).await?.and_then(|sum| sum.parse::<i128>().ok());
+        Ok(sum.ok_or_else(|| Error::failed("the server sent no sum"))? as u64)
+    }
+
+    async fn line_up(pool: &Pool<Self>, _tables: &[TableName], _readers: u32) -> Result<(Vec<Self>, Option<String>)> {
+        let mut session = pool.get(Intent::Read).await?;
+        session.begin_reading(None).await?;
+        let name = session.value("SELECT pg_export_snapshot()", &[]).await?;
+        Ok((vec![session], name))
+    }
+}

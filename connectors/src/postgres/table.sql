@@ -1,0 +1,90 @@
+-- One table as JSON, or no row. $1 is its quoted name.
+WITH RECURSIVE tree AS (
+  SELECT to_regclass($1)::oid AS oid, NULL::oid AS parent, 0 AS depth
+  UNION ALL
+  SELECT i.inhrelid, i.inhparent, depth + 1
+  FROM tree JOIN pg_inherits i ON i.inhparent = tree.oid JOIN pg_class p ON p.oid = i.inhrelid AND p.relispartition
+), keys AS (
+  SELECT k.conrelid, k.confrelid, json_build_object('schema', cn.nspname, 'name', c.relname) AS child,
+    c.relispartition AS in_partition, pg_has_role(c.relowner, 'USAGE') AS owned, k.convalidated AS valid,
+    pg_get_constraintdef(k.oid) AS sql,
+    json_build_object(
+      'name', k.conname,
+      'columns', (SELECT json_agg(attname ORDER BY n) FROM unnest(k.conkey) WITH ORDINALITY u(num, n)
+                  JOIN pg_attribute ON attrelid = k.conrelid AND attnum = num),
+      'parent', json_build_object('schema', pn.nspname, 'name', p.relname),
+      'parent_columns', (SELECT json_agg(attname ORDER BY n) FROM unnest(k.confkey) WITH ORDINALITY u(num, n)
+                         JOIN pg_attribute ON attrelid = k.confrelid AND attnum = num),
+      'on_delete', actions ->> k.confdeltype::text,
+      'on_update', actions ->> k.confupdtype::text,
+      'timing', concat(CASE WHEN k.condeferrable THEN 'DEFERRABLE' END, CASE WHEN k.condeferred THEN ' INITIALLY DEFERRED' END),
+      'partition', CASE WHEN k.conrelid <> to_regclass($1) AND k.conrelid IN (SELECT oid FROM tree) THEN c.relname END
+    ) AS key
+  FROM pg_constraint k
+  JOIN pg_class c ON c.oid = k.conrelid JOIN pg_namespace cn ON cn.oid = c.relnamespace
+  JOIN pg_class p ON p.oid = k.confrelid JOIN pg_namespace pn ON pn.oid = p.relnamespace,
+  CAST('{"a": "NO ACTION", "r": "RESTRICT", "c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}' AS json) actions
+  WHERE k.contype = 'f' AND k.conparentid = 0
+    AND (k.conrelid IN (SELECT oid FROM tree) OR k.confrelid IN (SELECT oid FROM tree))
+)
+SELECT json_build_object(
+  'kind', c.relkind,
+  'comment', obj_description(c.oid, 'pg_class'),
+  'hides_rows', row_security_active(c.oid),
+  'has_heirs', c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid),
+  'partition_by', CASE WHEN c.relkind = 'p' THEN pg_get_partkeydef(c.oid) END,
+  'columns', ARRAY(
+    SELECT json_build_object(
+      'name', attname, 'oid', atttypid::int8, 'modifier', atttypmod, 'type_name', format_type(atttypid, atttypmod),
+      'nullable', NOT attnotnull, 'comment', col_description(attrelid, attnum),
+      'collation', (SELECT quote_ident(collname) FROM pg_collation l, pg_type t
+                    WHERE l.oid = attcollation AND t.oid = atttypid AND attcollation <> t.typcollation
+                      AND l.collnamespace = 'pg_catalog'::regnamespace),
+      'expression', pg_get_expr(adbin, adrelid), 'identity', attidentity, 'generated', attgenerated,
+      'calls_own_function', EXISTS (
+        SELECT FROM pg_depend WHERE refclassid = 'pg_proc'::regclass AND (
+          classid = 'pg_attrdef'::regclass AND objid = d.oid
+          OR classid = 'pg_class'::regclass AND objid = attrelid AND objsubid = attnum)),
+      'sequence', (
+        SELECT json_build_object('name', s.oid::regclass::text, 'owned', s.oid::regclass::text = owned, 'step', seqincrement)
+        FROM pg_class s JOIN pg_sequence ON seqrelid = s.oid, pg_get_serial_sequence(c.oid::regclass::text, attname) owned
+        WHERE s.oid = CASE WHEN attidentity <> '' THEN to_regclass(owned)::oid ELSE (
+          SELECT refobjid FROM pg_depend JOIN pg_sequence ON seqrelid = refobjid
+          WHERE classid = 'pg_attrdef'::regclass AND objid = d.oid AND pg_get_expr(adbin, adrelid) LIKE 'nextval(%'
+          LIMIT 1) END))
+    FROM pg_attribute LEFT JOIN pg_attrdef d ON adrelid = attrelid AND adnum = attnum
+    WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
+  'indexes', ARRAY(
+    SELECT json_build_object(
+      'name', x.relname, 'primary', indisprimary, 'unique', indisunique,
+      'parts', ARRAY(
+        SELECT json_build_object('column', attname, 'descending', indoption[n] & 1 = 1)
+        FROM generate_series(0, indnkeyatts - 1) n JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[n]
+        WHERE amname = 'btree' AND indexprs IS NULL AND indpred IS NULL ORDER BY n),
+      'plain', NOT EXISTS (
+        SELECT FROM generate_series(0, indnkeyatts - 1) n JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[n]
+        JOIN pg_opclass o ON o.oid = indclass[n] WHERE NOT opcdefault OR indcollation[n] <> attcollation),
+      'method', substr(sql, strpos(sql, ' USING ' || quote_ident(amname) || ' (') + 1),
+      'constraint', (SELECT pg_get_constraintdef(oid) FROM pg_constraint
+                     WHERE conindid = indexrelid AND conrelid = indrelid AND contype IN ('p', 'u', 'x')),
+      'partition', CASE WHEN indrelid <> c.oid THEN (SELECT relname FROM pg_class WHERE oid = indrelid) END)
+    FROM pg_index JOIN pg_class x ON x.oid = indexrelid JOIN pg_am ON pg_am.oid = x.relam, pg_get_indexdef(indexrelid) sql
+    WHERE indrelid IN (SELECT oid FROM tree) AND indisvalid AND (indrelid = c.oid OR NOT x.relispartition)
+    ORDER BY indnkeyatts, x.relname),
+  'checks', ARRAY(
+    SELECT json_build_array(conname, pg_get_constraintdef(oid)) FROM pg_constraint
+    WHERE conrelid = c.oid AND contype = 'c' ORDER BY conname),
+  'partitions', ARRAY(
+    SELECT json_build_object(
+      'name', p.relname, 'parent', (SELECT relname FROM pg_class WHERE oid = parent AND depth > 1),
+      'bound', pg_get_expr(p.relpartbound, p.oid),
+      'partition_by', CASE WHEN p.relkind = 'p' THEN pg_get_partkeydef(p.oid) END)
+    FROM tree JOIN pg_class p USING (oid) WHERE depth > 0 ORDER BY depth, p.relname),
+  'foreign_keys', ARRAY(SELECT to_json(keys) FROM keys WHERE conrelid IN (SELECT oid FROM tree) ORDER BY key ->> 'name'),
+  'children', ARRAY(SELECT to_json(keys) FROM keys WHERE conrelid NOT IN (SELECT oid FROM tree) ORDER BY key ->> 'name'),
+  'views', ARRAY(
+    SELECT DISTINCT ev_class::regclass::text FROM pg_depend JOIN pg_rewrite r ON r.oid = objid
+    WHERE classid = 'pg_rewrite'::regclass AND refclassid = 'pg_class'::regclass
+      AND refobjid IN (SELECT oid FROM tree) AND ev_class <> refobjid)
+)::text
+FROM pg_class c WHERE c.oid = to_regclass($1)

@@ -1,0 +1,141 @@
+//! PostgreSQL's types as kinds, and kinds as PostgreSQL's types.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+use tranche_common::Result;
+use tranche_common::kind::{Kind, MAX_DECIMAL_DIGITS};
+
+use super::Postgres;
+use crate::sql::join;
+
+pub const OID: u32 = 26;
+pub const MONEY: u32 = 790;
+pub const JSONB: u32 = 3802;
+const TEXT: u32 = 25;
+const MAX_VARCHAR: u32 = 10_485_760;
+
+#[derive(Deserialize)]
+struct Type {
+    oid: u32,
+    name: String,
+    sort: char,
+    modifier: i32,
+    is_array: bool,
+    binary: bool,
+    parts: Vec<u32>,
+    schema: String,
+    sql: Option<String>,
+}
+
+/// A user's type that a table needs.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct UserType {
+    pub name: String,
+    pub schema: String,
+    pub sql: String,
+}
+
+/// Some types, and all that they are made of.
+pub struct Types(HashMap<u32, Type>);
+
+impl Types {
+    pub async fn load(session: &mut Postgres, mut wanted: Vec<u32>) -> Result<Self> {
+        let mut types = HashMap::new();
+        while !wanted.is_empty() {
+            let oids = format!("{{{}}}", join(&wanted, ",", u32::to_string));
+            let found: Vec<Type> = session.catalog(include_str!("types.sql"), &oids).await?;
+            wanted = found.iter().flat_map(|found| found.parts.clone()).collect();
+            types.extend(found.into_iter().map(|found| (found.oid, found)));
+            wanted.retain(|oid| !types.contains_key(oid));
+        }
+        Ok(Self(types))
+    }
+
+    /// The kind, and the built-in type whose binary form the values, or an array's elements, have.
+    pub fn kind(&self, oid: u32, modifier: i32) -> (Kind, u32) {
+        match self.0.get(&oid).map(|found| (found, &found.parts[..])) {
+            Some((Type { sort: 'd', modifier: own, .. }, &[base])) => self.kind(base, *own),
+            Some((Type { sort: 'e', .. }, _)) => (Kind::TEXT, TEXT),
+            Some((Type { is_array: true, .. }, &[element])) => match self.kind(element, modifier) {
+                (Kind::List(_), _) => (Kind::Verbatim, oid),
+                (kind, base) => (Kind::List(kind.into()), base),
+            },
+            _ => (built_in(oid, modifier), oid),
+        }
+    }
+
+    /// Whether the binary form means the same in another database.
+    pub fn is_portable(&self, oid: u32) -> bool {
+        self.0.get(&oid).is_some_and(|found| found.binary && found.parts.iter().all(|part| self.is_portable(*part)))
+    }
+
+    /// Each comes after those that it needs.
+    pub fn user_types(&self, oid: u32) -> Vec<UserType> {
+        let Some(Type { name, schema, sql, parts, .. }) = self.0.get(&oid) else { return Vec::new() };
+        let own = sql.clone().map(|sql| UserType { name: name.clone(), schema: schema.clone(), sql });
+        parts.iter().flat_map(|part| self.user_types(*part)).chain(own).collect()
+    }
+}
+
+fn built_in(oid: u32, modifier: i32) -> Kind {
+    let digits = u8::try_from(modifier).unwrap_or(6);
+    let size = u32::try_from(modifier - 4).ok();
+    match oid {
+        16 => Kind::Boolean,
+        17 => Kind::BINARY,
+        20 => Kind::INT64,
+        21 => Kind::int(16),
+        23 => Kind::int(32),
+        OID => Kind::Int { bits: 32, signed: false },
+        19 | TEXT => Kind::TEXT,
+        1042 | 1043 => Kind::Text { chars: size },
+        114 | JSONB => Kind::Json,
+        700 => Kind::Float,
+        701 => Kind::Double,
+        MONEY => Kind::Decimal { precision: 19, scale: 2 },
+        1700 => size.and_then(decimal).unwrap_or(Kind::Numeric),
+        1082 => Kind::Date,
+        1083 => Kind::Time { digits },
+        1114 => Kind::Timestamp { digits },
+        1184 => Kind::TimestampTz { digits },
+        1186 => Kind::Interval,
+        2950 => Kind::Uuid,
+        _ => Kind::Verbatim,
+    }
+}
+
+/// The scale can be negative, or larger than the precision.
+fn decimal(size: u32) -> Option<Kind> {
+    let (precision, scale) = ((size >> 16) as i32, ((size & 0x7ff) as i32 ^ 1024) - 1024);
+    let precision = u8::try_from(precision.max(scale) - scale.min(0)).ok().filter(|p| *p <= MAX_DECIMAL_DIGITS)?;
+    Some(Kind::Decimal { precision, scale: scale.max(0) as u8 })
+}
+
+/// The type that a created column gets, and the kind that it holds.
+pub fn for_kind(kind: &Kind) -> (String, Kind) {
+    let same = |name: &str| (name.to_owned(), kind.clone());
+    match *kind {
+        Kind::Boolean => same("boolean"),
+        Kind::Int { bits, signed } => match bits + u8::from(!signed) {
+            ..=16 => ("smallint".into(), Kind::int(16)),
+            17..=32 => ("integer".into(), Kind::int(32)),
+            33..=64 => ("bigint".into(), Kind::INT64),
+            _ => ("numeric(20)".into(), Kind::Decimal { precision: 20, scale: 0 }),
+        },
+        Kind::Float => same("real"),
+        Kind::Double => same("double precision"),
+        Kind::Decimal { precision, scale } => same(&format!("numeric({precision},{scale})")),
+        Kind::Numeric => same("numeric"),
+        Kind::Text { chars: Some(chars @ 1..=MAX_VARCHAR) } => same(&format!("varchar({chars})")),
+        Kind::Text { .. } | Kind::Verbatim => ("text".into(), Kind::TEXT),
+        Kind::Binary { .. } | Kind::Native => ("bytea".into(), Kind::BINARY),
+        Kind::Date => same("date"),
+        Kind::Time { .. } => ("time".into(), Kind::Time { digits: 6 }),
+        Kind::Timestamp { .. } => ("timestamp".into(), Kind::Timestamp { digits: 6 }),
+        Kind::TimestampTz { .. } => ("timestamptz".into(), Kind::TimestampTz { digits: 6 }),
+        Kind::Duration { .. } | Kind::Interval => ("interval".into(), Kind::Interval),
+        Kind::Uuid => same("uuid"),
+        Kind::Json | Kind::List(_) => ("jsonb".into(), Kind::Json),
+    }
+}

@@ -1,0 +1,204 @@
+//! Decides how a table's rows reach their target, and matches them to its columns.
+
+use serde::{Deserialize, Serialize};
+use tranche_common::job::ModeExt;
+use tranche_common::plan::{Draft, TablePlan, Target, TargetColumn};
+use tranche_common::schema::{Column, Definition, ForeignKey, TableName, position_of};
+use tranche_common::{Error, Result};
+use tranche_proto::{Mode, NewColumns};
+
+use super::{OWN_PREFIX, Writes};
+
+/// Large enough that a commit's wait for the disk is a small part of a batch's time.
+const BATCH_ROWS: u64 = 32_768;
+
+/// A table that the sink already has.
+#[derive(Default)]
+pub struct Existing {
+    pub definition: Definition,
+    /// The foreign keys of other tables that refer to it.
+    pub children: Vec<(TableName, ForeignKey)>,
+    /// Views that would not survive its being dropped.
+    pub views: Vec<String>,
+    pub is_view: bool,
+    /// The storage engine, if it cannot roll back.
+    pub without_rollback: Option<String>,
+}
+
+/// A SQL sink's notes in [`Target::detail`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Route {
+    pub target: TableName,
+    pub staging: Option<TableName>,
+    /// The staging table becomes the target, so no row is written twice.
+    pub swaps: bool,
+    /// `None`: the account can create no table, and the coordinator's checkpoints must do.
+    pub receipts: Option<TableName>,
+    /// The sink's columns that are written, as in [`Target::columns`].
+    pub columns: Vec<Column>,
+    /// Those of them that `newColumns: add` is to add.
+    pub additions: Vec<Column>,
+    pub merge_keys: Vec<String>,
+    /// The target's primary key, if all of it is written.
+    pub primary_key: Vec<String>,
+    /// The target has a unique key besides the merge keys.
+    pub has_other_keys: bool,
+    /// Rows are sent as text, where the engine has a choice.
+    pub as_text: bool,
+}
+
+impl Route {
+    pub fn of(plan: &TablePlan) -> Result<Self> {
+        Ok(Self::deserialize(&plan.target.detail)?)
+    }
+
+    /// The table that ranges write into.
+    pub fn loaded(&self) -> &TableName {
+        self.staging.as_ref().unwrap_or(&self.target)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.columns.iter().map(|column| &column.name)
+    }
+}
+
+pub fn own_table(draft: &Draft, purpose: &str) -> TableName {
+    draft.spec.to.sibling(format!("{OWN_PREFIX}{}_{purpose}", draft.tag))
+}
+
+pub async fn design<S: Writes>(session: &mut S, draft: &Draft) -> Result<Target> {
+    let (name, mode) = (&draft.spec.to, draft.spec.mode());
+    let mut target = Target { place: format!("{} {name}", session.database_id().await?), batch_rows: BATCH_ROWS, ..Target::default() };
+    let existing = session.existing(name).await?;
+    if let Some(existing) = &existing {
+        check_existing(draft, existing)?;
+        session.check_rights(name, mode).await?;
+        target.holds_rows = match session.value(&format!("SELECT 1 FROM {} LIMIT 1", S::table(name)), &[]).await {
+            // An account that may only write cannot see the rows, and must say what is to become of them.
+            Err(error) if error.kind == tranche_common::ErrorKind::Denied => true,
+            found => found?.is_some(),
+        };
+        target.children = existing.children.iter().map(|(child, _)| child.clone()).collect();
+        target.parents = existing.definition.foreign_keys.iter().map(|key| key.parent.clone()).collect();
+    }
+    let kept = existing.filter(|_| mode != Mode::Replace).map(|existing| existing.definition);
+    target.creates = kept.is_none();
+    let has_hooks = !draft.spec.before().is_empty() || !draft.spec.entry.after.is_empty();
+    let refusal = session.refusal_to_create(name).await?;
+    if let Some(refusal) = refusal.clone().filter(|_| mode != Mode::MergeDirect || draft.is_staged() || target.creates || has_hooks) {
+        let error = Error::denied(format!("`{}` needs to create tables beside its target, for staging and receipts", mode.word()));
+        return Err(error.advise(format!("{refusal}, or use `mode: merge_direct` into an existing table")));
+    }
+    let mut route = Route {
+        target: name.clone(),
+        staging: draft.is_staged().then(|| own_table(draft, "rows")),
+        // A table's `before` may well name the target, which must then be there first.
+        swaps: draft.is_staged() && target.creates && draft.spec.before().is_empty(),
+        receipts: refusal.is_none().then(|| own_table(draft, "receipts")),
+        ..Route::default()
+    };
+    let definition = match kept {
+        Some(definition) => definition,
+        None => Definition { columns: session.new_columns(draft).await?, ..draft.definition.clone() },
+    };
+    let feeds = match_columns(session, draft, &definition, &mut route).await?;
+    if feeds.is_empty() {
+        return Err(Error::invalid(format!("none of its columns can be written to `{}`", draft.spec.to_label)));
+    }
+    let key = definition.primary_key.iter().flat_map(|key| key.columns()).map(str::to_owned);
+    route.primary_key = Some(key.collect::<Vec<_>>()).filter(|key| key.iter().all(|part| route.names().any(|name| name == part))).unwrap_or_default();
+    if mode.is_merge() {
+        route.merge_keys = merge_keys(draft, &definition, &route, target.creates)?;
+        let indexes = definition.primary_key.iter().chain(&definition.indexes);
+        route.has_other_keys = { indexes }.any(|index| index.unique && !index.is_on(&route.merge_keys));
+    }
+    let sources: Vec<_> = feeds.iter().map(|&feed| &draft.definition.columns[feed]).collect();
+    let kinds = session.kinds(draft, &sources, &mut route);
+    let columns = feeds.into_iter().zip(kinds).zip(&route.columns).map(|((feed, kind), column)| TargetColumn {
+        feed,
+        kind,
+        name: column.name.clone(),
+        type_name: column.type_name.clone(),
+        nullable: column.nullable && !route.merge_keys.contains(&column.name),
+    });
+    target.columns = columns.collect();
+    if target.creates {
+        (target.ddl, target.warnings) = session.outline(draft)?;
+    }
+    target.ddl.extend(route.additions.iter().map(|column| add_column::<S>(name, column)));
+    target.detail = serde_json::to_value(route)?;
+    Ok(target)
+}
+
+pub fn add_column<S: Writes>(table: &TableName, column: &Column) -> String {
+    format!("ALTER TABLE {} ADD COLUMN {} {}", S::table(table), S::quote(&column.name), S::column_type(column))
+}
+
+fn check_existing(draft: &Draft, existing: &Existing) -> Result<()> {
+    let (name, mode) = (&draft.spec.to_label, draft.spec.mode());
+    if existing.is_view {
+        return Err(Error::invalid(format!("the target `{name}` is not a table. Name another with `to`")));
+    }
+    if mode == Mode::Replace && !existing.views.is_empty() {
+        let error = Error::invalid(format!("`replace` would drop the views on `{name}`: {}", existing.views.join(", ")));
+        return Err(error.advise("Use `mode: truncate_insert`, which keeps them"));
+    }
+    match &existing.without_rollback {
+        Some(engine) if !matches!(mode, Mode::Replace | Mode::MergeDirect) || draft.must_stage && mode != Mode::Replace => {
+            let error = Error::invalid(format!("`{}` needs to roll back, and the {engine} table `{name}` cannot", mode.word()));
+            Err(error.advise("Convert it to InnoDB, or use `replace` or `merge_direct`"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Fills the route's columns, and gives the draft's column for each.
+async fn match_columns<S: Writes>(session: &mut S, draft: &Draft, sink: &Definition, route: &mut Route) -> Result<Vec<usize>> {
+    let mut feeds = Vec::new();
+    for (feed, source) in draft.definition.columns.iter().enumerate() {
+        let found = position_of(&source.name, sink.columns.iter().map(|column| column.name.as_str()));
+        let column = match (found, draft.spec.settings.new_columns()) {
+            (Some(index), _) => sink.columns[index].clone(),
+            (None, NewColumns::Ignore) => continue,
+            (None, NewColumns::Add) => {
+                // The rows that are there already have no value for it.
+                let plain = Column { nullable: true, generated: false, counter: false, ..session.new_columns(draft).await?.swap_remove(feed) };
+                route.additions.push(plain.clone());
+                plain
+            }
+            (None, _) => {
+                let error = Error::data(format!("the target `{}` has no column `{}`", draft.spec.to_label, source.name));
+                return Err(error.advise("Set `newColumns` to `add` or `ignore`, or `rename` the column"));
+            }
+        };
+        if route.names().any(|name| *name == column.name) {
+            return Err(Error::invalid(format!("two columns would land in `{}`. Use `rename` or `exclude`", column.name)));
+        }
+        if !column.generated {
+            route.columns.push(column);
+            feeds.push(feed);
+        }
+    }
+    Ok(feeds)
+}
+
+fn merge_keys(draft: &Draft, sink: &Definition, route: &Route, creates: bool) -> Result<Vec<String>> {
+    let named = draft.spec.entry.merge_keys.iter().map(|name| Ok(sink.columns[sink.find(name, "mergeKeys")?].name.clone()));
+    let mut keys = named.collect::<Result<Vec<_>>>()?;
+    if keys.is_empty() {
+        keys.clone_from(&route.primary_key);
+    }
+    if keys.is_empty() {
+        let error = Error::invalid(format!("`{}` has no primary key among the copied columns to merge by", draft.spec.to_label));
+        return Err(error.advise("Name the columns with `mergeKeys`"));
+    }
+    if let Some(key) = keys.iter().find(|key| !route.names().any(|name| name == *key)) {
+        return Err(Error::invalid(format!("`mergeKeys` names `{key}`, which is not copied")));
+    }
+    if !draft.is_staged() && !sink.unique_keys().any(|index| index.is_on(&keys)) {
+        let table = if creates { "source" } else { "target" };
+        let error = Error::invalid(format!("`merge_direct` needs a unique index on {} in the {table}", keys.join(", ")));
+        return Err(error.advise("Add one, or use `mode: merge`"));
+    }
+    Ok(keys)
+}

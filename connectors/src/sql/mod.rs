@@ -1,0 +1,156 @@
+//! What all SQL stores share. An engine supplies [`Session`], [`Reads`] and [`Writes`].
+
+mod access;
+mod created;
+pub mod defaults;
+mod design;
+mod hooks;
+mod pool;
+pub mod pour;
+mod publish;
+mod receipts;
+pub mod select;
+mod sink;
+mod source;
+pub mod split;
+mod writer;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+pub use created::{losses, takes_null};
+pub use design::{Existing, Route, own_table};
+pub use pool::Pool;
+use serde::de::DeserializeOwned;
+pub use sink::{Load, Writes};
+pub use source::{Described, Reads, Subject, cannot_read};
+use tranche_common::address::Address;
+use tranche_common::schema::{ForeignKey, Index, TableName};
+use tranche_common::{Error, Result};
+
+use crate::Store;
+
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Tables whose names start so are Tranche's own, and never part of a job.
+pub const OWN_PREFIX: &str = "_tranche_";
+
+pub fn store<S: Reads + Writes>(address: Address) -> Store {
+    Store { source: Arc::new(source::SqlSource::<S>::new(address.clone())), sink: Arc::new(sink::SqlSink::<S>::new(address)) }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Intent {
+    Read,
+    /// Looks at a sink, which must not be created by that.
+    Look,
+    Write,
+}
+
+/// A row with every value as text.
+pub struct Row(pub Vec<Option<String>>);
+
+impl Row {
+    /// Empty for NULL.
+    pub fn text(&self, index: usize) -> &str {
+        self.optional(index).unwrap_or_default()
+    }
+
+    pub fn optional(&self, index: usize) -> Option<&str> {
+        self.0.get(index)?.as_deref()
+    }
+
+    pub fn number(&self, index: usize) -> Option<u64> {
+        self.optional(index)?.parse().ok()
+    }
+}
+
+/// One connection. It is reused only after a step that ended well, so an error needs no tidying.
+#[async_trait]
+pub trait Session: Send + Sized + 'static {
+    const QUOTE: char = '"';
+
+    async fn connect(address: &Address, intent: Intent) -> Result<Self>;
+
+    /// Runs statements, and gives the number of rows that they matched.
+    async fn execute(&mut self, sql: &str) -> Result<u64>;
+
+    async fn query(&mut self, sql: &str, parameters: &[&str]) -> Result<Vec<Row>>;
+
+    /// The same text for the same database, by whatever URL it was reached.
+    async fn database_id(&mut self) -> Result<String>;
+
+    fn is_reusable(&self) -> bool {
+        true
+    }
+
+    /// The first value of the first row.
+    async fn value(&mut self, sql: &str, parameters: &[&str]) -> Result<Option<String>> {
+        Ok(self.query(sql, parameters).await?.into_iter().next().and_then(|row| row.0.into_iter().next().flatten()))
+    }
+
+    async fn json<T: DeserializeOwned>(&mut self, sql: &str, parameters: &[&str]) -> Result<T> {
+        Ok(serde_json::from_str(self.value(sql, parameters).await?.as_deref().unwrap_or("null"))?)
+    }
+
+    fn literal(text: &str) -> String {
+        format!("'{}'", text.replace('\'', "''"))
+    }
+
+    fn quote(name: &str) -> String {
+        let quote = Self::QUOTE;
+        format!("{quote}{}{quote}", name.replace(quote, &format!("{quote}{quote}")))
+    }
+
+    fn table(name: &TableName) -> String {
+        match &name.schema {
+            Some(schema) => format!("{}.{}", Self::quote(schema), Self::quote(&name.name)),
+            None => Self::quote(&name.name),
+        }
+    }
+
+    fn list<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
+        join(names, ", ", |name| Self::quote(name.as_ref()))
+    }
+
+    fn index_parts(index: &Index) -> String {
+        join(&index.parts, ", ", |part| Self::quote(&part.column) + if part.descending { " DESC" } else { "" })
+    }
+
+    /// Without the key's name and timing.
+    fn foreign_key(key: &ForeignKey) -> String {
+        let (columns, parent, parent_columns) = (Self::list(&key.columns), Self::table(&key.parent), Self::list(&key.parent_columns));
+        let ForeignKey { on_delete, on_update, .. } = key;
+        format!("FOREIGN KEY ({columns}) REFERENCES {parent} ({parent_columns}) ON DELETE {on_delete} ON UPDATE {on_update}")
+    }
+}
+
+pub fn join<T>(items: impl IntoIterator<Item = T>, separator: &str, show: impl FnMut(T) -> String) -> String {
+    items.into_iter().map(show).collect::<Vec<_>>().join(separator)
+}
+
+/// An engine's own notes on a column, an index or a table.
+pub fn native<T: DeserializeOwned>(value: &Option<serde_json::Value>) -> Option<T> {
+    T::deserialize(value.as_ref()?).ok()
+}
+
+/// Tries each host of the URL in turn, as the databases' own clients do.
+pub async fn first_host<T, F: Future<Output = Result<T>>>(address: &Address, connect: impl Fn(String, Option<u16>) -> F) -> Result<T> {
+    let timeout = address.options.iter().find(|(key, _)| key.replace('-', "_") == "connect_timeout");
+    let timeout = timeout.and_then(|(_, seconds)| seconds.parse().ok()).filter(|seconds| *seconds > 0);
+    let timeout = timeout.map_or(CONNECT_TIMEOUT, Duration::from_secs);
+    let mut last = Error::invalid("the URL names no host");
+    for (host, port) in &address.hosts {
+        last = match tokio::time::timeout(timeout, connect(host.clone(), *port)).await {
+            Ok(Ok(connection)) => return Ok(connection),
+            Ok(Err(error)) => error,
+            Err(_) => Error::passing(format!("no answer within {} seconds", timeout.as_secs())),
+        };
+    }
+    let advice = match last.kind {
+        tranche_common::ErrorKind::Passing => "Check the host and the port, and that the server is running",
+        tranche_common::ErrorKind::Denied => "Check the user, the password and the user's right to this database",
+        _ => "Check the URL",
+    };
+    Err(last.context(format!("cannot connect to {address}")).advise(advice))
+}

@@ -1,0 +1,127 @@
+//! Moves staged rows into a table that is there already.
+
+use tranche_common::schema::{ForeignKey, TableName};
+use tranche_common::{Error, ErrorKind, Result};
+use tranche_proto::Mode;
+
+use super::receipts::Receipts;
+use super::{Route, Session, Writes, join};
+
+pub struct Pour<'a> {
+    pub route: &'a Route,
+    pub staging: &'a TableName,
+    pub receipts: Receipts,
+    pub mode: Mode,
+    pub label: &'a str,
+    /// The rows that were staged, if they are to be counted.
+    pub expected: Option<u64>,
+}
+
+impl Pour<'_> {
+    pub fn empties(&self) -> bool {
+        self.mode == Mode::TruncateInsert
+    }
+
+    /// Joins the target `t` to the staging table `s`.
+    pub fn keys_match<S: Session>(&self) -> String {
+        join(&self.route.merge_keys, " AND ", |key| format!("t.{0} = s.{0}", S::quote(key)))
+    }
+
+    /// The columns that a merge changes. Empty when it has nothing to change.
+    pub fn changed(&self) -> Vec<&String> {
+        let keys = &self.route.merge_keys;
+        self.route.names().filter(|name| !keys.is_empty() && !keys.contains(name)).collect()
+    }
+
+    /// A merge's update, in the `UPDATE ... FROM` form.
+    pub fn update<S: Session>(&self) -> Option<String> {
+        let assignments = join(self.changed(), ", ", |name| format!("{0} = s.{0}", S::quote(name)));
+        let (target, staging) = (S::table(&self.route.target), S::table(self.staging));
+        let update = format!("UPDATE {target} AS t SET {assignments} FROM {staging} AS s WHERE {}", self.keys_match::<S>());
+        (!assignments.is_empty()).then_some(update)
+    }
+
+    pub fn insert<S: Session>(&self, overriding: &str) -> String {
+        let (target, columns) = (S::table(&self.route.target), S::list(self.route.names()));
+        let insert = format!("INSERT INTO {target} ({columns}) {overriding} SELECT {columns} FROM {} AS s", S::table(self.staging));
+        match self.route.merge_keys[..] {
+            [] => insert,
+            _ => format!("{insert} WHERE NOT EXISTS (SELECT 1 FROM {target} AS t WHERE {})", self.keys_match::<S>()),
+        }
+    }
+
+    /// A trigger or a rule can drop rows without a word.
+    pub fn check_count(&self, inserted: u64) -> Result<()> {
+        match self.expected.filter(|expected| self.route.merge_keys.is_empty() && *expected != inserted) {
+            Some(expected) => Err(Error::data(format!("`{}` took {inserted} of {expected} rows", self.label))
+                .advise("If its triggers are meant to do that, set `verify: none`")),
+            None => Ok(()),
+        }
+    }
+}
+
+pub fn refused(label: &str, error: Error) -> Error {
+    let error = error.context(format!("the rows cannot be published into {label}"));
+    match error.kind {
+        ErrorKind::Data => error.advise("It is as it was. Mend it, or start again with `--restart` and another `mode` or `where`"),
+        _ => error,
+    }
+}
+
+pub async fn check_merge_keys<S: Session>(session: &mut S, route: &Route, staging: &TableName) -> Result<()> {
+    if route.merge_keys.is_empty() {
+        return Ok(());
+    }
+    let keys = S::list(&route.merge_keys);
+    let sql = format!("SELECT {keys} FROM {} GROUP BY {keys} HAVING COUNT(*) > 1 LIMIT 1", S::table(staging));
+    let Some(row) = session.query(&sql, &[]).await?.pop() else { return Ok(()) };
+    let key = join(route.merge_keys.iter().enumerate(), ", ", |(index, name)| format!("{name} = {}", row.text(index)));
+    Err(Error::data(format!("several rows have {key}, so a merge cannot tell which one holds"))
+        .advise("Start again with `--restart` and other `mergeKeys`, or a `query` that picks one"))
+}
+
+pub async fn has_orphans<S: Session>(session: &mut S, child: &TableName, key: &ForeignKey) -> Result<bool> {
+    let filled = join(&key.columns, " AND ", |name| format!("c.{} IS NOT NULL", S::quote(name)));
+    let pairs = key.columns.iter().zip(&key.parent_columns);
+    let matches = join(pairs, " AND ", |(own, parent)| format!("p.{} = c.{}", S::quote(parent), S::quote(own)));
+    let (child, parent) = (S::table(child), S::table(&key.parent));
+    let sql = format!("SELECT 1 FROM {child} AS c WHERE {filled} AND NOT EXISTS (SELECT 1 FROM {parent} AS p WHERE {matches}) LIMIT 1");
+    Ok(session.value(&sql, &[]).await?.is_some())
+}
+
+pub fn not_valid(key: &ForeignKey) -> String {
+    format!("the foreign key `{}` is not yet valid: some rows have no parent in `{}`", key.name, key.parent.name)
+}
+
+pub fn would_orphan(child: &TableName, key: &ForeignKey) -> Error {
+    let ForeignKey { name, parent, .. } = key;
+    Error::data(format!("rows of `{}` would have no parent in `{}` (foreign key `{name}`)", child.name, parent.name))
+        .advise("Nothing was published. Copy both tables in one job, or mend those rows")
+}
+
+/// For engines that pour with foreign keys switched off, so that no delete cascades and circles can be filled.
+pub async fn check_foreign_keys<S: Writes>(session: &mut S, pours: &[&Pour<'_>]) -> Result<Vec<String>> {
+    let emptied = |table: &TableName| pours.iter().any(|pour| pour.empties() && pour.route.target == *table);
+    let mut warnings = Vec::new();
+    for pour in pours {
+        let target = &pour.route.target;
+        let existing = session.existing(target).await?.unwrap_or_default();
+        for key in &existing.definition.foreign_keys {
+            let is_staged = key.columns.iter().all(|column| pour.route.names().any(|name| name == column));
+            if has_orphans(session, if is_staged { pour.staging } else { target }, key).await? {
+                // Both tables are now as a live source gave them.
+                if !pour.empties() || !emptied(&key.parent) {
+                    return Err(would_orphan(target, key));
+                }
+                warnings.push(format!("{}: {}", pour.label, not_valid(key)));
+            }
+        }
+        for (child, key) in existing.children.iter().filter(|(child, _)| !emptied(child)) {
+            let may_lose_parents = pour.empties() || pour.changed().iter().any(|name| key.parent_columns.contains(name));
+            if may_lose_parents && has_orphans(session, child, key).await? {
+                return Err(would_orphan(child, key));
+            }
+        }
+    }
+    Ok(warnings)
+}

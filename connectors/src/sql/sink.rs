@@ -1,0 +1,304 @@
+//! A SQL database as a sink.
+
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use async_trait::async_trait;
+use tranche_common::address::Address;
+use tranche_common::kind::Kind;
+use tranche_common::plan::{Draft, TablePlan, Target, TargetColumn};
+use tranche_common::range::{Progress, RangeId};
+use tranche_common::schema::{Column, TableName};
+use tranche_common::sink::{Abilities, Attempt, Delivery, Hook, Published, Sealed, Sink, Writer};
+use tranche_common::{Error, Result, crash, digest};
+use tranche_proto::Mode;
+
+use super::design::{add_column, design, own_table};
+use super::pour::{self, Pour};
+use super::receipts::{FIRST_AFTER, FIRST_BEFORE, PREPARED, Receipts};
+use super::writer::SqlWriter;
+use super::{Existing, Intent, OWN_PREFIX, Pool, Route, Session, hooks, join, publish};
+
+#[derive(Clone, Copy)]
+pub struct Load<'a> {
+    pub route: &'a Route,
+    pub columns: &'a [TargetColumn],
+    pub rows: &'a RecordBatch,
+    /// The draft's columns.
+    pub sources: &'a [Column],
+}
+
+#[async_trait]
+pub trait Writes: Session {
+    async fn abilities(&mut self) -> Result<Abilities>;
+
+    async fn existing(&mut self, name: &TableName) -> Result<Option<Existing>>;
+
+    async fn exists(&mut self, name: &TableName) -> Result<bool>;
+
+    async fn check_rights(&mut self, name: &TableName, mode: Mode) -> Result<()>;
+
+    /// What to grant, if the account can create no table beside `name`.
+    async fn refusal_to_create(&mut self, name: &TableName) -> Result<Option<String>>;
+
+    /// The draft's columns as a created table would have them. `generated`: the sink computes it.
+    async fn new_columns(&mut self, draft: &Draft) -> Result<Vec<Column>>;
+
+    /// The kind in which each of the route's columns is to be handed over.
+    fn kinds(&self, draft: &Draft, sources: &[&Column], route: &mut Route) -> Vec<Kind>;
+
+    /// The DDL of a created table, and warnings of what it will lack.
+    fn outline(&self, draft: &Draft) -> Result<(Vec<String>, Vec<String>)>;
+
+    /// A column's type with its collation.
+    fn column_type(column: &Column) -> String;
+
+    /// `CREATE TABLE IF NOT EXISTS` for one of Tranche's own tables.
+    fn create_own(table: &str, columns: &str, durable: bool) -> String;
+
+    /// The primary key of a staging table that is poured.
+    fn staging_key(_route: &Route) -> &[String] {
+        &[]
+    }
+
+    fn staged_column(column: &Column, _is_key: bool) -> String {
+        format!("{} {}", Self::quote(&column.name), Self::column_type(column))
+    }
+
+    /// Creates the target's schema, if it is missing.
+    async fn make_room(&mut self, _draft: &Draft) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes one of Tranche's own tables survive a crash of the server, from this transaction on.
+    async fn make_durable(&mut self, _table: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// Creates the draft's table under a name of Tranche's own, unless it is there.
+    async fn create(&mut self, draft: &Draft, name: &TableName) -> Result<()>;
+
+    /// Brings a staging table in line with the route, whose target or job may have changed since it was made.
+    async fn refit(&mut self, plan: &TablePlan, route: &Route, staging: &TableName) -> Result<()>;
+
+    /// Builds the keys and indexes that `create` left for after the load. Gives warnings.
+    async fn index(&mut self, pool: &Pool<Self>, draft: &Draft, name: &TableName) -> Result<Vec<String>>;
+
+    /// Swaps created tables into their drafts' places. Gives warnings.
+    async fn install(&mut self, tables: &[(&Draft, &TableName)]) -> Result<Vec<String>>;
+
+    /// Moves staged rows into existing tables, inside the open transaction. Gives warnings.
+    async fn pour(&mut self, layers: &[Vec<Pour<'_>>]) -> Result<Vec<String>>;
+
+    /// Adds a created table's foreign keys, and moves any table's counters past its rows. Gives warnings.
+    async fn complete(&mut self, plan: &TablePlan, route: &Route) -> Result<Vec<String>>;
+
+    /// Starts a transaction, marked so that `evict` can find it. With no range it is a step's.
+    /// Inside a transaction it only adds the mark.
+    async fn begin(&mut self, tag: &str, range: Option<RangeId>) -> Result<()>;
+
+    async fn commit(&mut self) -> Result<()>;
+
+    async fn rollback(&mut self) -> Result<()>;
+
+    /// Ends the other connections that are in a transaction of this range, or else of any part of this table.
+    async fn evict(&mut self, tag: &str, range: Option<RangeId>, receipts: Option<&TableName>) -> Result<()>;
+
+    /// Gives the number of rows that the server took.
+    async fn load(&mut self, load: Load<'_>) -> Result<u64>;
+
+    /// Of rows with one merge key, the last wins.
+    async fn upsert(&mut self, load: Load<'_>) -> Result<()>;
+
+    async fn run_users_sql(&mut self, sql: &str) -> Result<()> {
+        self.execute(sql).await.map(drop)
+    }
+
+    fn is_refused_in_transaction(_error: &Error) -> bool {
+        false
+    }
+}
+
+pub struct SqlSink<S> {
+    pool: Arc<Pool<S>>,
+}
+
+impl<S: Writes> SqlSink<S> {
+    pub fn new(address: Address) -> Self {
+        Self { pool: Pool::new(address) }
+    }
+
+    /// A connection for one of a table's steps, with all earlier attempts on that table ended.
+    async fn take_over(&self, plan: &TablePlan) -> Result<(S, Route)> {
+        let route = Route::of(plan)?;
+        let mut session = self.pool.get(Intent::Write).await?;
+        session.evict(&plan.draft.tag, None, route.receipts.as_ref()).await?;
+        Ok((session, route))
+    }
+
+    async fn create_tables(&self, session: &mut S, plan: &TablePlan, route: &Route) -> Result<Vec<String>> {
+        let draft = &plan.draft;
+        let mut warnings = Vec::new();
+        if plan.target.creates && !route.swaps && !session.exists(&route.target).await? {
+            let empty = own_table(draft, "new");
+            session.create(draft, &empty).await?;
+            warnings = session.index(&self.pool, draft, &empty).await?;
+            session.begin(&draft.tag, None).await?;
+            warnings.extend(session.install(&[(draft, &empty)]).await?);
+            session.commit().await?;
+        }
+        match &route.staging {
+            Some(staging) if route.swaps => session.create(draft, staging).await?,
+            Some(staging) => {
+                let key = S::staging_key(route);
+                let columns = route.columns.iter().map(|column| S::staged_column(column, key.contains(&column.name)));
+                let lines = columns.chain((!key.is_empty()).then(|| format!("PRIMARY KEY ({})", S::list(key))));
+                session.execute(&S::create_own(&S::table(staging), &join(lines, ", ", |line| line), false)).await?;
+            }
+            None => {}
+        }
+        Ok(warnings)
+    }
+
+    async fn run_receipts(&self, session: &mut S, run: &str) -> Result<TableName> {
+        let schema = session.abilities().await?.default_schema;
+        Ok(TableName::new(schema.as_deref(), format!("{OWN_PREFIX}{}_hooks", digest(run))))
+    }
+}
+
+#[async_trait]
+impl<S: Writes> Sink for SqlSink<S> {
+    async fn probe(&self) -> Result<Abilities> {
+        let mut session = self.pool.get(Intent::Look).await?;
+        let abilities = session.abilities().await?;
+        self.pool.put(session);
+        let modes = [Mode::Insert, Mode::InsertDirect, Mode::TruncateInsert, Mode::Replace, Mode::Merge, Mode::MergeDirect];
+        Ok(Abilities { modes: modes.into(), ..abilities })
+    }
+
+    async fn design(&self, draft: &Draft) -> Result<Target> {
+        let mut session = self.pool.get(Intent::Look).await?;
+        let target = design(&mut session, draft).await?;
+        self.pool.put(session);
+        Ok(target)
+    }
+
+    async fn prepare(&self, plan: &TablePlan, resumed: bool) -> Result<Target> {
+        let (mut session, mut route) = self.take_over(plan).await?;
+        let mut plan = plan.clone();
+        let draft = plan.draft.clone();
+        if resumed {
+            for table in route.receipts.iter().chain([route.loaded()]) {
+                if !session.exists(table).await? {
+                    return Err(Error::changed(format!("`{table}` was dropped from the sink during the run")));
+                }
+            }
+            // The user may have widened a column, or let in NULL for dates, to get past a bad row.
+            let mut fresh = design(&mut session, &draft).await?;
+            let mut fresh_route = Route::of(&TablePlan { target: fresh.clone(), ..TablePlan::default() })?;
+            if fresh_route.names().eq(route.names()) && fresh_route.swaps == route.swaps {
+                fresh_route.receipts = route.receipts;
+                (fresh.creates, fresh.detail) = (plan.target.creates, serde_json::to_value(&fresh_route)?);
+                (plan.target, route) = (fresh, fresh_route);
+            }
+        }
+        let receipts = route.receipts.as_ref().map(Receipts::new::<S>);
+        if let Some(receipts) = &receipts {
+            session.make_room(&draft).await?;
+            receipts.create(&mut session, route.staging.is_none() || route.swaps).await?;
+            if !resumed && receipts.step(&mut session, PREPARED).await?.is_none() {
+                let warnings = self.create_tables(&mut session, &plan, &route).await?;
+                plan.target.warnings.extend(warnings);
+                crash::point("prepare");
+                receipts.add(&mut session, PREPARED, "").await?;
+            }
+        }
+        if !route.additions.is_empty() {
+            let present = session.existing(&route.target).await?.unwrap_or_default().definition;
+            for column in route.additions.iter().filter(|column| present.column(&column.name).is_none()) {
+                session.execute(&add_column::<S>(&route.target, column)).await?;
+            }
+        }
+        match (&route.staging, &receipts) {
+            (Some(staging), _) if resumed || draft.spec.skippable_rows() > 0 => session.refit(&plan, &route, staging).await?,
+            (None, Some(receipts)) if !draft.spec.before().is_empty() => {
+                hooks::run_apart(&mut session, receipts, &draft.tag, FIRST_BEFORE, draft.spec.before()).await?;
+                return Ok(plan.target);
+            }
+            _ => {}
+        }
+        self.pool.put(session);
+        Ok(plan.target)
+    }
+
+    async fn open(&self, plan: Arc<TablePlan>, attempt: Attempt) -> Result<(Box<dyn Writer>, Progress)> {
+        let (writer, progress) = SqlWriter::open(self.pool.clone(), plan, attempt).await?;
+        Ok((Box::new(writer), progress))
+    }
+
+    async fn seal(&self, table: &Delivery) -> Result<Sealed> {
+        let (mut session, route) = self.take_over(&table.plan).await?;
+        let mut sealed = Sealed::default();
+        if let Some(receipts) = &route.receipts {
+            sealed.lost = Receipts::new::<S>(receipts).lost(&mut session, table).await?;
+        }
+        if let Some(staging) = route.staging.as_ref().filter(|_| sealed.lost.is_empty()) {
+            pour::check_merge_keys(&mut session, &route, staging).await?;
+            if route.swaps {
+                sealed.warnings = session.index(&self.pool, &table.plan.draft, staging).await?;
+            }
+        }
+        crash::point("seal");
+        self.pool.put(session);
+        Ok(sealed)
+    }
+
+    async fn publish(&self, layers: &[Vec<Delivery>]) -> Result<Published> {
+        let mut session = self.pool.get(Intent::Write).await?;
+        let published = publish::publish(&mut session, layers).await?;
+        // The user's SQL may have changed the connection's settings.
+        if layers.iter().flatten().all(|table| table.plan.spec().before().is_empty()) {
+            self.pool.put(session);
+        }
+        Ok(published)
+    }
+
+    async fn run_hook(&self, hook: &Hook) -> Result<()> {
+        let (run, first, statements) = match hook {
+            Hook::BeforeRun { run, statements } => (run, FIRST_BEFORE, statements),
+            Hook::AfterRun { run, statements } => (run, FIRST_AFTER, statements),
+            Hook::AfterTable(plan) => {
+                let (mut session, _) = self.take_over(plan).await?;
+                let receipts = Receipts::new::<S>(&own_table(&plan.draft, "receipts"));
+                return hooks::run_apart(&mut session, &receipts, &plan.draft.tag, FIRST_AFTER, &plan.spec().entry.after).await;
+            }
+        };
+        let mut session = self.pool.get(Intent::Write).await?;
+        session.evict(&digest(run), None, None).await?;
+        let receipts = Receipts::new::<S>(&self.run_receipts(&mut session, run).await?);
+        receipts.create(&mut session, true).await.map_err(|error| error.context("`before` and `after` need a table for their receipts"))?;
+        hooks::run_apart(&mut session, &receipts, &digest(run), first, statements).await
+    }
+
+    async fn clean_up(&self, table: &Delivery) -> Result<()> {
+        let (mut session, route) = self.take_over(&table.plan).await?;
+        if route.receipts.is_some() {
+            for purpose in ["receipts", "rows", "new", "old"] {
+                session.execute(&format!("DROP TABLE IF EXISTS {}", S::table(&own_table(&table.plan.draft, purpose)))).await?;
+                crash::point("clean-up");
+            }
+        }
+        self.pool.put(session);
+        Ok(())
+    }
+
+    async fn clean_up_run(&self, run: &str) -> Result<()> {
+        let mut session = self.pool.get(Intent::Write).await?;
+        session.evict(&digest(run), None, None).await?;
+        let receipts = self.run_receipts(&mut session, run).await?;
+        if session.exists(&receipts).await? {
+            session.execute(&format!("DROP TABLE IF EXISTS {}", S::table(&receipts))).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,304 @@
+//! A SQL database as a source.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use async_trait::async_trait;
+use tokio::sync::Mutex as Turn;
+use tranche_common::address::Address;
+use tranche_common::batch::{Batcher, Lane};
+use tranche_common::plan::TableSpec;
+use tranche_common::range::{Bounds, Cut, Ending, Key, KeyPart};
+use tranche_common::schema::{Column, Definition, TableName, position_of};
+use tranche_common::source::{Access, Entry, HeldSnapshot, KeyColumn, Listing, Read, Snapshot, Source, SourceTable};
+use tranche_common::{Error, ErrorKind, Result};
+
+use super::select::{Selection, query_readings};
+use super::{Intent, Pool, Session, access, join, split};
+
+pub enum Subject<'a> {
+    Table { name: &'a TableName, only: bool },
+    /// A query in brackets, with an alias.
+    Query(&'a str),
+}
+
+#[derive(Default)]
+pub struct Described {
+    pub definition: Definition,
+    pub relation: String,
+    pub derived: bool,
+    /// How to read the table if it has no key.
+    pub position: Option<Access>,
+    /// The width of a stored row, where the server knows it.
+    pub row_bytes: Option<u64>,
+    pub warnings: Vec<String>,
+}
+
+#[async_trait]
+pub trait Reads: Session {
+    /// `(a, b) > (1, 2)` can use an index.
+    const COMPARES_ROWS: bool;
+
+    async fn list(&mut self, schemas: &[String]) -> Result<Listing>;
+
+    async fn databases(&mut self) -> Result<Vec<Entry>> {
+        Ok(Vec::new())
+    }
+
+    async fn describe(&mut self, subject: Subject<'_>, in_snapshot: bool) -> Result<Described>;
+
+    /// The rows that `query` on this table is expected to give. Fails if it cannot be run.
+    async fn estimate(&mut self, table: &SourceTable, query: &str) -> Result<u64>;
+
+    async fn marks(&mut self, table: &SourceTable) -> Result<Vec<String>>;
+
+    /// Refuses a column whose order the server does not keep to.
+    fn check_key(_column: &Column) -> Result<()> {
+        Ok(())
+    }
+
+    /// What is compared and ordered for a key's column.
+    fn key_sql(name: &str) -> String {
+        Self::quote(name)
+    }
+
+    /// What to select to get a key's part exactly.
+    fn key_field(table: &SourceTable, column: &KeyColumn) -> String;
+
+    /// What stands for a key's part in a comparison. It may add to `parameters`.
+    fn operand(table: &SourceTable, column: &KeyColumn, part: &KeyPart, parameters: &mut Vec<KeyPart>) -> String;
+
+    async fn keys(&mut self, sql: &str, parameters: &[KeyPart]) -> Result<Vec<Key>>;
+
+    /// Cuts a range of a stored table. `None`: the engine has no better way than the general ones.
+    async fn cut(&mut self, _table: &SourceTable, _bounds: &Bounds, _rows: u64) -> Result<Option<Vec<Cut>>> {
+        Ok(None)
+    }
+
+    /// Reads one query into `out`, sending each full batch and the last. With a `limit`, batches carry cursors.
+    /// Gives the number of rows and the last one's key.
+    async fn page(&mut self, selection: &Selection<'_, Self>, limit: Option<u64>, snapshot: Option<&str>, out: &mut Batcher) -> Result<(u64, Option<Key>)>;
+
+    async fn fingerprint(&mut self, _table: &SourceTable, _lanes: &[Lane]) -> Result<u64> {
+        Err(Error::failed("this source reads no table by position"))
+    }
+
+    /// Opens connections that share one point in time. With a name, any other connection can join it.
+    async fn line_up(pool: &Pool<Self>, tables: &[TableName], readers: u32) -> Result<(Vec<Self>, Option<String>)>;
+}
+
+/// The connections of a snapshot. A seat is empty once its connection has failed.
+type Seats<S> = Vec<Turn<Option<S>>>;
+
+pub struct SqlSource<S> {
+    pool: Arc<Pool<S>>,
+    local_snapshots: Mutex<HashMap<String, Weak<Seats<S>>>>,
+}
+
+/// Marks the id of a snapshot that lives in this worker's own connections.
+const LOCAL: &str = "local-";
+
+pub fn cannot_read(error: Error) -> Error {
+    error.advise("Grant this user SELECT on it, or leave it out with `excludeTables`")
+}
+
+fn snapshot_lost() -> Error {
+    Error::new(ErrorKind::SnapshotLost, "the snapshot's connections are gone")
+}
+
+impl<S: Reads> SqlSource<S> {
+    pub fn new(address: Address) -> Self {
+        Self { pool: Pool::new(address), local_snapshots: Mutex::default() }
+    }
+
+    async fn describe(&self, spec: &TableSpec, in_snapshot: bool) -> Result<(S, Described)> {
+        if let Some(name) = &spec.from {
+            let mut session = self.pool.get(Intent::Read).await?;
+            let described = session.describe(Subject::Table { name, only: spec.only }, in_snapshot).await?;
+            return Ok((session, described));
+        }
+        let mut refusal = None;
+        for (tried, query) in query_readings(&spec.entry.query).enumerate() {
+            let mut session = self.pool.get(Intent::Read).await?;
+            match session.describe(Subject::Query(&format!("({query}\n) AS q")), in_snapshot).await {
+                Ok(described) => return Ok((session, described)),
+                Err(error) if error.kind != ErrorKind::Invalid => return Err(error),
+                // The first reading of a query with a semicolon fails only for that.
+                Err(error) if tried < 2 => refusal = Some(error),
+                Err(_) => {}
+            }
+        }
+        Err(refusal.unwrap_or_else(|| Error::invalid("it is empty")).context("the `query` cannot be run"))
+    }
+
+    async fn read_local(&self, id: &str, read: &Read<'_>, out: &mut Batcher) -> Result<Ending> {
+        let seats = self.local_snapshots.lock().unwrap_or_else(PoisonError::into_inner).get(id).and_then(Weak::upgrade);
+        let seats = seats.ok_or_else(snapshot_lost)?;
+        let mut waiting: futures::stream::FuturesUnordered<_> = seats.iter().map(Turn::lock).collect();
+        while let Some(mut seat) = futures::StreamExt::next(&mut waiting).await {
+            if let Some(mut session) = seat.take() {
+                drop(waiting);
+                let ending = read_pages(&mut session, read, None, out).await?;
+                *seat = Some(session);
+                return Ok(ending);
+            }
+        }
+        Err(snapshot_lost())
+    }
+}
+
+async fn read_pages<S: Reads>(session: &mut S, read: &Read<'_>, snapshot: Option<&str>, out: &mut Batcher) -> Result<Ending> {
+    let (_, unique) = read.table.access.key_within(&read.bounds);
+    let (mut rest, mut allowance) = (read.bounds.clone(), read.most_rows.max(1));
+    loop {
+        let limit = unique.then(|| read.page_rows.min(allowance));
+        let (rows, last) = session.page(&Selection::new(read.table, &rest), limit, snapshot, out).await?;
+        if limit.is_none_or(|limit| rows < limit) {
+            return Ok(Ending::Complete);
+        }
+        allowance = allowance.saturating_sub(rows);
+        if allowance == 0 {
+            return Ok(Ending::HandedBack);
+        }
+        rest.low = last;
+    }
+}
+
+/// SQL that the server took when the table was inspected, and now calls wrong, shows a change.
+fn as_change(error: Error) -> Error {
+    if error.kind == ErrorKind::Invalid { Error::changed(format!("it was altered during the run: {error}")) } else { error }
+}
+
+#[async_trait]
+impl<S: Reads> Source for SqlSource<S> {
+    async fn list(&self, schemas: &[String]) -> Result<Listing> {
+        let mut session = self.pool.get(Intent::Read).await?;
+        let mut listing = Reads::list(&mut session, schemas).await?;
+        self.pool.put(session);
+        listing.entries.retain(|entry| !entry.name.name.starts_with(super::OWN_PREFIX));
+        Ok(listing)
+    }
+
+    async fn databases(&self) -> Result<Option<Vec<Entry>>> {
+        let address = &self.pool.address;
+        if !address.path.is_empty() || address.options.iter().any(|(key, _)| key == "dbname") {
+            return Ok(None);
+        }
+        self.pool.get(Intent::Read).await?.databases().await.map(Some)
+    }
+
+    async fn inspect(&self, spec: &TableSpec, in_snapshot: bool) -> Result<SourceTable> {
+        let (mut session, described) = self.describe(spec, in_snapshot).await?;
+        let Described { definition, relation, derived, position, row_bytes, mut warnings } = described;
+        let access = access::choose::<S>(spec, &definition, position)?;
+        warnings.extend(access::warnings(&access, &definition));
+        let place = match &spec.from {
+            Some(name) => format!("{} {name}", session.database_id().await?),
+            None => String::new(),
+        };
+        let mut table = SourceTable {
+            name: spec.from.clone(),
+            filter: Some(spec.entry.r#where.clone()).filter(|filter| !filter.trim().is_empty()),
+            row_bytes: row_bytes.unwrap_or(16 * definition.columns.len() as u64).max(8),
+            definition,
+            relation,
+            derived,
+            access,
+            place,
+            warnings,
+            ..SourceTable::default()
+        };
+        // Only the chosen columns, since the account may have the right to no others.
+        let named = |names: &[String], column: &Column| position_of(&column.name, names.iter().map(String::as_str)).is_some();
+        let chosen = table.definition.columns.iter().filter(|column| {
+            (spec.entry.columns.is_empty() || named(&spec.entry.columns, column)) && !named(&spec.entry.exclude, column)
+        });
+        let fields = join(chosen, "", |column| format!("{}, ", S::quote(&column.name)));
+        let filter = table.filter.as_ref().map(|filter| format!("WHERE ({filter}\n)")).unwrap_or_default();
+        let query = format!("SELECT {fields}1 FROM {} {filter}", table.relation);
+        table.rows = session.estimate(&table, &query).await.map_err(|error| match error.kind {
+            ErrorKind::Denied => cannot_read(error),
+            ErrorKind::Invalid | ErrorKind::Data if table.filter.is_some() => Error::invalid(format!("the `where` cannot be run: {error}")),
+            _ => error,
+        })?;
+        table.marks = Reads::marks(&mut session, &table).await?;
+        self.pool.put(session);
+        Ok(table)
+    }
+
+    async fn split(&self, table: &SourceTable, bounds: &Bounds, rows: u64) -> Result<Vec<Cut>> {
+        let mut session = self.pool.get(Intent::Read).await?;
+        let own = if table.derived { None } else { session.cut(table, bounds, rows).await.map_err(as_change)? };
+        let is_ordered = table.access.index.is_some() || table.access.positional || bounds.nulls;
+        let cuts = match own {
+            Some(cuts) => Ok(cuts),
+            None if is_ordered => split::by_walking(&mut session, table, bounds, rows).await,
+            None => split::by_numbering(&mut session, table, bounds, rows).await,
+        };
+        let cuts = cuts.map_err(as_change)?;
+        self.pool.put(session);
+        Ok(cuts)
+    }
+
+    async fn hold_snapshot(&self, tables: &[TableName], readers: u32) -> Result<Box<dyn HeldSnapshot>> {
+        let (sessions, name) = S::line_up(&self.pool, tables, readers).await?;
+        let seats: Arc<Seats<S>> = Arc::new(sessions.into_iter().map(|session| Turn::new(Some(session))).collect());
+        let local = name.is_none();
+        let id = name.unwrap_or_else(|| format!("{LOCAL}{}", uuid::Uuid::new_v4()));
+        self.local_snapshots.lock().unwrap_or_else(PoisonError::into_inner).insert(id.clone(), Arc::downgrade(&seats));
+        Ok(Box::new(Held { snapshot: Snapshot { id, local }, seats }))
+    }
+
+    async fn read(&self, read: Read<'_>, out: &mut Batcher) -> Result<Ending> {
+        if let Some(id) = read.snapshot.filter(|id| id.starts_with(LOCAL)) {
+            return self.read_local(id, &read, out).await.map_err(as_change);
+        }
+        let mut session = self.pool.get(Intent::Read).await?;
+        let ending = read_pages(&mut session, &read, read.snapshot, out).await.map_err(as_change)?;
+        self.pool.put(session);
+        Ok(ending)
+    }
+
+    async fn marks(&self, table: &SourceTable) -> Result<Vec<String>> {
+        let mut session = self.pool.get(Intent::Read).await?;
+        let marks = Reads::marks(&mut session, table).await.map_err(as_change)?;
+        self.pool.put(session);
+        Ok(marks)
+    }
+
+    async fn fingerprint(&self, table: &SourceTable, lanes: &[Lane]) -> Result<u64> {
+        let mut session = self.pool.get(Intent::Read).await?;
+        let fingerprint = Reads::fingerprint(&mut session, table, lanes).await.map_err(as_change)?;
+        self.pool.put(session);
+        Ok(fingerprint)
+    }
+}
+
+struct Held<S> {
+    snapshot: Snapshot,
+    seats: Arc<Seats<S>>,
+}
+
+#[async_trait]
+impl<S: Reads> HeldSnapshot for Held<S> {
+    fn snapshot(&self) -> Snapshot {
+        self.snapshot.clone()
+    }
+
+    async fn check(&mut self) -> Result<()> {
+        let mut alive = false;
+        for seat in self.seats.iter() {
+            if let Ok(mut seat) = seat.try_lock() {
+                if let Some(session) = seat.as_mut()
+                    && session.execute("SELECT 1").await.is_err()
+                {
+                    *seat = None;
+                }
+                alive |= seat.is_some();
+            } else {
+                alive = true;
+            }
+        }
+        if alive { Ok(()) } else { Err(snapshot_lost()) }
+    }
+}

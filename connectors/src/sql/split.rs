@@ -1,0 +1,56 @@
+//! Ways to cut a range that work on any SQL server.
+
+use tranche_common::Result;
+use tranche_common::range::{Bounds, Cut, Key};
+use tranche_common::source::SourceTable;
+
+use super::select::Selection;
+use super::{Reads, join};
+
+/// The most pieces from one cut. Larger pieces are cut again.
+pub const MAX_PIECES: u64 = 4096;
+/// Few, so that the first rows move while the rest of the index is walked.
+const STEPS_IN_A_WALK: usize = 4;
+
+pub fn pieces(mut highs: Vec<Key>, rows: u64, again: bool) -> Vec<Cut> {
+    highs.dedup();
+    highs.into_iter().map(Some).chain([None]).map(|high| Cut { high, rows, again }).collect()
+}
+
+/// Takes every `step`th key of `relation`, which is the table or a sample of it.
+pub async fn every_nth<S: Reads>(session: &mut S, selection: &Selection<'_, S>, relation: &str, step: u64) -> Result<Vec<Key>> {
+    let names = join(0..selection.key.len(), ", ", |index| format!("_tranche_k{index}"));
+    let sql = format!(
+        "SELECT {names} FROM (SELECT {}, ROW_NUMBER() OVER ({}) AS _tranche_n FROM {relation} {}) numbered \
+         WHERE _tranche_n > 1 AND (_tranche_n - 1) % {step} = 0 ORDER BY _tranche_n LIMIT {MAX_PIECES}",
+        selection.key_fields(),
+        selection.order(false),
+        selection.condition,
+    );
+    session.keys(&sql, &selection.parameters).await
+}
+
+/// For a key that no index orders: one pass numbers all rows.
+pub async fn by_numbering<S: Reads>(session: &mut S, table: &SourceTable, bounds: &Bounds, rows: u64) -> Result<Vec<Cut>> {
+    let highs = every_nth(session, &Selection::new(table, bounds), &table.relation, rows).await?;
+    let is_cut_short = highs.len() as u64 == MAX_PIECES;
+    let mut cuts = pieces(highs, rows, false);
+    cuts.iter_mut().last().into_iter().for_each(|rest| rest.again = is_cut_short);
+    Ok(cuts)
+}
+
+/// Steps along the key's index for a few ranges, and leaves the rest to be cut again.
+pub async fn by_walking<S: Reads>(session: &mut S, table: &SourceTable, bounds: &Bounds, rows: u64) -> Result<Vec<Cut>> {
+    let mut rest = bounds.clone();
+    let mut cuts = Vec::new();
+    while cuts.len() < STEPS_IN_A_WALK {
+        let selection = Selection::<S>::new(table, &rest);
+        let sql = format!("{} OFFSET {}", selection.query(&selection.key_fields(), Some(2)), rows - 1);
+        // A second key shows that the cut leaves something.
+        let Ok([high, _]) = <[Key; 2]>::try_from(session.keys(&sql, &selection.parameters).await?) else { break };
+        rest.low = Some(high.clone());
+        cuts.push(Cut { high: Some(high), rows, again: false });
+    }
+    cuts.push(Cut { high: None, rows, again: cuts.len() == STEPS_IN_A_WALK });
+    Ok(cuts)
+}

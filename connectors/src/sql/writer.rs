@@ -1,0 +1,91 @@
+//! Writes one attempt at a range: rows and their receipt in one transaction.
+
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use async_trait::async_trait;
+use tranche_common::plan::TablePlan;
+use tranche_common::range::Progress;
+use tranche_common::sink::{Attempt, Writer};
+use tranche_common::{Error, ErrorKind, Result, crash};
+
+use super::receipts::Receipts;
+use super::{Intent, Load, Pool, Route, Writes};
+
+pub struct SqlWriter<S> {
+    pool: Arc<Pool<S>>,
+    /// Given back to the pool when the range has ended.
+    session: Option<S>,
+    plan: Arc<TablePlan>,
+    route: Route,
+    attempt: Attempt,
+    in_transaction: bool,
+}
+
+impl<S: Writes> SqlWriter<S> {
+    pub async fn open(pool: Arc<Pool<S>>, plan: Arc<TablePlan>, attempt: Attempt) -> Result<(Self, Progress)> {
+        let route = Route::of(&plan)?;
+        let mut session = pool.get(Intent::Write).await?;
+        let tag = &plan.draft.tag;
+        // A frozen attempt's open transaction would block this one for as long as it stays frozen.
+        session.evict(tag, Some(attempt.range), None).await?;
+        let progress = match &route.receipts {
+            Some(receipts) => {
+                session.begin(tag, Some(attempt.range)).await?;
+                let progress = Receipts::new::<S>(receipts).claim(&mut session, attempt.range, attempt.epoch).await?;
+                session.commit().await?;
+                progress
+            }
+            None => attempt.checkpoint.clone(),
+        };
+        Ok((Self { pool, session: Some(session), plan, route, attempt, in_transaction: false }, progress))
+    }
+
+    async fn transaction(&mut self) -> Result<S> {
+        let mut session = self.session.take().ok_or_else(|| Error::passing("the sink's connection is closed"))?;
+        if !std::mem::replace(&mut self.in_transaction, true) {
+            session.begin(&self.plan.draft.tag, Some(self.attempt.range)).await?;
+            session.execute("SAVEPOINT batch").await?;
+        }
+        Ok(session)
+    }
+}
+
+#[async_trait]
+impl<S: Writes> Writer for SqlWriter<S> {
+    async fn write(&mut self, rows: RecordBatch) -> Result<u64> {
+        let is_first = !self.in_transaction;
+        let mut session = self.transaction().await?;
+        if !is_first {
+            session.execute("RELEASE SAVEPOINT batch; SAVEPOINT batch").await?;
+        }
+        let load = Load { route: &self.route, columns: &self.plan.target.columns, rows: &rows, sources: &self.plan.draft.definition.columns };
+        let merges = self.route.staging.is_none() && !self.route.merge_keys.is_empty();
+        let outcome = if merges { session.upsert(load).await.map(|()| rows.num_rows() as u64) } else { session.load(load).await };
+        if outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Data) {
+            session.execute("ROLLBACK TO SAVEPOINT batch").await?;
+        }
+        self.session = Some(session);
+        outcome
+    }
+
+    fn wants_commit(&self) -> bool {
+        true
+    }
+
+    async fn commit(&mut self, progress: &mut Progress) -> Result<()> {
+        let mut session = self.transaction().await?;
+        if let Some(receipts) = &self.route.receipts {
+            let Attempt { range, epoch, .. } = self.attempt;
+            Receipts::new::<S>(receipts).update(&mut session, range.into(), epoch, &serde_json::to_string(progress)?).await?;
+        }
+        crash::point("before-commit");
+        session.commit().await?;
+        self.in_transaction = false;
+        match progress.end {
+            Some(_) => self.pool.put(session),
+            None => self.session = Some(session),
+        }
+        Ok(())
+    }
+}

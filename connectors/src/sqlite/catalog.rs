@@ -1,0 +1,185 @@
+//! What SQLite says of a table, and what its first rows show.
+
+use futures::TryStreamExt;
+use serde::{Deserialize, Serialize};
+use sqlx::{AssertSqlSafe, Column as _, Executor, SqlSafeStr, Statement};
+use tranche_common::Result;
+use tranche_common::kind::Kind;
+use tranche_common::schema::{Column, Definition, ForeignKey, Index, IndexPart, TableName};
+use tranche_common::value::{Rounding, Value};
+
+use super::connect::failed;
+use super::{ENGINE, Sqlite, values};
+use crate::sql::{Row, Session, defaults};
+
+const SAMPLED_ROWS: usize = 10_000;
+
+pub struct Table {
+    pub definition: Definition,
+    pub is_view: bool,
+    /// A name for the rowid that no column has taken.
+    pub rowid: Option<&'static str>,
+}
+
+/// The source's own statements, from their opening brackets on.
+#[derive(Serialize, Deserialize)]
+pub struct NativeTable {
+    pub body: String,
+    /// Name, whether unique, and body.
+    pub indexes: Vec<(String, bool, String)>,
+    /// The tables that the body names as parents.
+    pub parents: Vec<String>,
+}
+
+/// What follows the names in a `CREATE` statement. A quoted name may hold a bracket.
+fn body(sql: &str) -> Option<&str> {
+    let mut closer = None;
+    let start = sql.find(|c: char| {
+        closer = match (closer, c) {
+            (None, '"' | '`' | '\'') => Some(c),
+            (None, '[') => Some(']'),
+            _ => closer.filter(|closer| *closer != c),
+        };
+        closer.is_none() && c == '('
+    });
+    sql.get(start?..)
+}
+
+impl Sqlite {
+    pub async fn find_table(&mut self, name: &TableName) -> Result<Option<Table>> {
+        let sql = "SELECT l.type, wr, sql, l.name FROM pragma_table_list(?) l JOIN sqlite_schema s ON s.name = l.name AND s.type <> 'trigger'";
+        let Some(facts) = self.query(sql, &[&name.name]).await?.pop() else { return Ok(None) };
+        let sql = "SELECT name, type, `notnull`, dflt_value, pk, hidden FROM pragma_table_xinfo(?) WHERE hidden <> 1 ORDER BY cid";
+        let rows = self.query(sql, &[&name.name]).await?;
+        let mut definition = Definition { engine: ENGINE.into(), columns: rows.iter().map(column).collect(), ..Definition::default() };
+        let mut native = body(facts.text(2)).filter(|_| facts.text(0) == "table").map(|body| NativeTable { body: body.into(), indexes: Vec::new(), parents: Vec::new() });
+        let sql = "SELECT l.name, `unique`, origin, partial, sql FROM pragma_index_list(?) l LEFT JOIN sqlite_schema s ON s.name = l.name ORDER BY 1";
+        for row in self.query(sql, &[&name.name]).await? {
+            let index = self.read_index(&row).await?;
+            if let Some((native, body)) = native.as_mut().zip(body(row.text(4))) {
+                native.indexes.push((index.name.clone(), index.unique, body.to_owned()));
+            }
+            if row.text(2) == "pk" { definition.primary_key = Some(index) } else { definition.indexes.push(index) }
+        }
+        // A primary key with no index of its own is the rowid.
+        if let Some(index) = rows.iter().position(|row| row.text(4) == "1").filter(|_| definition.primary_key.is_none()) {
+            let column = &mut definition.columns[index];
+            (column.nullable, column.counter) = (false, true);
+            let parts = vec![IndexPart { column: column.name.clone(), descending: false }];
+            definition.primary_key = Some(Index { name: "pkey".into(), unique: true, parts, plain: true });
+        }
+        definition.foreign_keys = self.foreign_keys(name).await?;
+        if let Some(native) = &mut native {
+            native.parents = definition.foreign_keys.iter().map(|key| key.parent.name.clone()).collect();
+            definition.checks = native.body.to_uppercase().replace(' ', "").matches("CHECK(").count();
+        }
+        definition.native = native.map(serde_json::to_value).transpose()?;
+        let is_free = |alias: &&str| definition.columns.iter().all(|column| !column.name.eq_ignore_ascii_case(alias));
+        let rowid = ["rowid", "_rowid_", "oid"].into_iter().find(is_free).filter(|_| facts.text(0) == "table" && facts.text(1) == "0");
+        Ok(Some(Table { definition, is_view: facts.text(0) == "view", rowid }))
+    }
+
+    async fn read_index(&mut self, row: &Row) -> Result<Index> {
+        let parts = self.query("SELECT name, `desc`, coll FROM pragma_index_xinfo(?) WHERE `key` ORDER BY seqno", &[row.text(0)]).await?;
+        let is_general = row.text(3) == "0" && parts.iter().all(|part| part.optional(0).is_some());
+        let general = parts.iter().filter(|_| is_general);
+        let name = match row.text(0).strip_prefix("sqlite_autoindex_") {
+            Some(_) => crate::sql::join(&parts, "", |part| format!("{}_", part.text(0))) + "key",
+            None => row.text(0).to_owned(),
+        };
+        Ok(Index {
+            name,
+            unique: row.text(1) == "1",
+            parts: general.map(|part| IndexPart { column: part.text(0).to_owned(), descending: part.text(1) == "1" }).collect(),
+            // Keys are always compared byte by byte, so an index in another order is of no use.
+            plain: is_general && parts.iter().all(|part| part.text(2).eq_ignore_ascii_case("BINARY")),
+        })
+    }
+
+    /// A key may spell its parent's names in another case, or leave its columns out.
+    pub async fn foreign_keys(&mut self, name: &TableName) -> Result<Vec<ForeignKey>> {
+        let sql = "SELECT id, s.name, `from`, p.name, on_delete, on_update FROM pragma_foreign_key_list(?) k \
+                   JOIN sqlite_schema s ON s.name = k.`table` COLLATE NOCASE AND s.type = 'table' \
+                   JOIN pragma_table_info(s.name) p ON coalesce(p.name = k.`to` COLLATE NOCASE, p.pk = seq + 1) ORDER BY id, seq";
+        let rows = self.query(sql, &[&name.name]).await?;
+        let keys = rows.chunk_by(|a, b| a.text(0) == b.text(0)).map(|rows| {
+            let names = |index| rows.iter().map(|row| row.text(index).to_owned()).collect::<Vec<_>>();
+            ForeignKey {
+                name: format!("{}_{}_fkey", name.name, names(2).join("_")),
+                columns: names(2),
+                parent: TableName::new(None, rows[0].text(1)),
+                parent_columns: names(3),
+                on_delete: rows[0].text(4).to_owned(),
+                on_update: rows[0].text(5).to_owned(),
+                timing: String::new(),
+                partition: None,
+            }
+        });
+        Ok(keys.collect())
+    }
+
+    pub async fn query_definition(&mut self, relation: &str) -> Result<Definition> {
+        let sql = AssertSqlSafe(format!("SELECT * FROM {relation}")).into_sql_str();
+        let statement = self.connection.prepare(sql).await.map_err(failed)?;
+        let columns = statement.columns().iter().map(|found| {
+            let declared = Some(sqlx::TypeInfo::name(found.type_info())).filter(|name| *name != "NULL").unwrap_or("ANY");
+            Column { type_name: declared.to_owned(), ..Column::new(found.name(), values::declared_kind(declared).unwrap_or(Kind::TEXT)) }
+        });
+        Ok(Definition { engine: ENGINE.into(), columns: columns.collect(), ..Definition::default() })
+    }
+
+    /// Gives each column the first kind that holds all of its first values, starting with the declared one.
+    /// A later value that does not fit stops the run. Gives warnings.
+    pub async fn settle_kinds(&mut self, relation: &str, definition: &mut Definition) -> Result<Vec<String>> {
+        let by_class = [Kind::INT64, Kind::Double, Kind::TEXT, Kind::BINARY];
+        let candidates = |column: &Column| {
+            let declared = values::declared_kind(&column.type_name);
+            let zoned = matches!(declared, Some(Kind::Timestamp { .. })).then_some(Kind::TimestampTz { digits: 6 });
+            let timed = (declared == Some(Kind::Date)).then_some(Kind::Timestamp { digits: 6 });
+            declared.into_iter().chain(zoned).chain(timed).chain(by_class.clone()).collect::<Vec<_>>()
+        };
+        let mut candidates: Vec<_> = definition.columns.iter().map(|column| (candidates(column), false)).collect();
+        let fields = Self::list(definition.columns.iter().map(|column| &column.name));
+        let sql = AssertSqlSafe(format!("SELECT {fields} FROM {relation} LIMIT {SAMPLED_ROWS}"));
+        let mut rows = sqlx::query(sql).persistent(false).fetch(&mut self.connection);
+        while let Some(row) = rows.try_next().await.map_err(failed)? {
+            for (index, (kinds, has_values)) in candidates.iter_mut().enumerate() {
+                let value = values::get(&row, index)?;
+                *has_values |= value != Value::Null;
+                kinds.retain(|kind| holds(kind, &value));
+            }
+        }
+        let mut warnings = Vec::new();
+        for (column, (kinds, has_values)) in definition.columns.iter_mut().zip(candidates) {
+            let Some(kind) = kinds.into_iter().next().filter(|_| has_values) else { continue };
+            if values::declared_kind(&column.type_name).is_some() && kind != column.kind {
+                warnings.push(format!("`{}` is declared {} but holds other values, so it is read as {kind}", column.name, column.type_name));
+            }
+            column.kind = kind;
+        }
+        Ok(warnings)
+    }
+}
+
+/// Text that only looks like a number is not one, and a number is not a date.
+fn holds(kind: &Kind, value: &Value) -> bool {
+    match (kind, value) {
+        (_, Value::Null) | (Kind::Int { .. }, Value::Int(_)) | (Kind::Double, Value::Double(_)) => true,
+        (Kind::Text { .. }, Value::Text(_) | Value::Int(_) | Value::Double(_)) | (Kind::Binary { .. }, Value::Text(_) | Value::Bytes(_)) => true,
+        (Kind::Int { .. } | Kind::Double | Kind::Decimal { .. }, Value::Text(_)) | (_, Value::Bytes(_)) => false,
+        _ => value.convert(kind, Rounding::Refuse).is_some(),
+    }
+}
+
+fn column(row: &Row) -> Column {
+    // `ANY` is how a strict table spells no type. An empty name would mean that the column was cast.
+    let declared = Some(row.text(1)).filter(|declared| !declared.is_empty()).unwrap_or("ANY");
+    let unknown = if values::affinity(declared) == values::Affinity::Numeric { Kind::Numeric } else { Kind::TEXT };
+    Column {
+        type_name: declared.to_owned(),
+        nullable: row.text(2) == "0",
+        default: row.optional(3).and_then(defaults::parse),
+        generated: row.text(5) != "0",
+        ..Column::new(row.text(0), values::declared_kind(declared).unwrap_or(unknown))
+    }
+}

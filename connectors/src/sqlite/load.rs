@@ -1,0 +1,96 @@
+//! Writes one batch, refusing values that a column's affinity would change.
+
+use sqlx::sqlite::SqliteArguments;
+use sqlx::{Arguments, AssertSqlSafe};
+use tranche_common::batch::Cells;
+use tranche_common::kind::Kind;
+use tranche_common::plan::Draft;
+use tranche_common::schema::Column;
+use tranche_common::value::decimal::{Exact, survives_as_double};
+use tranche_common::value::{Rounding, Value};
+use tranche_common::{Error, Result};
+
+use super::connect::failed;
+use super::values::{self, Affinity};
+use super::{ENGINE, Sqlite};
+use crate::sql::{Load, Session};
+
+const MAX_PARAMETERS: usize = 4096;
+
+/// SQLite holds dates as text, zero and infinite ones too.
+pub fn kind(draft: &Draft, source: &Column) -> Kind {
+    match source.kind {
+        _ if draft.definition.engine == ENGINE && !source.type_name.is_empty() => Kind::Native,
+        Kind::Boolean | Kind::Int { .. } | Kind::Float | Kind::Double | Kind::Decimal { .. } | Kind::Numeric => source.kind.clone(),
+        Kind::Binary { .. } => Kind::BINARY,
+        _ => Kind::TEXT,
+    }
+}
+
+/// The value to bind, in one of SQLite's storage classes, if the column will hold it as it is.
+fn stored<'a>(value: Value<'a>, is_number: bool, affinity: Affinity) -> Result<Value<'a>, &'static str> {
+    let as_double = |value: &Value<'a>| value.convert(&Kind::Double, Rounding::Refuse).ok_or("the column would round it to a double");
+    match (&value, affinity) {
+        (Value::Null | Value::Bytes(_), _) => Ok(value),
+        (Value::Bool(flag), _) => Ok(Value::Int((*flag).into())),
+        (Value::Float(number), _) => stored(Value::Double((*number).into()), true, affinity),
+        (Value::Double(number), _) if number.is_nan() => Err("SQLite would store NaN as NULL"),
+        // SQLite itself would print only 15 digits.
+        (Value::Double(_), Affinity::Text) => Ok(Value::Text(value.to_bytes().into())),
+        (Value::Int(_), Affinity::Real) => as_double(&value),
+        (Value::Int(_) | Value::Double(_), _) => Ok(value),
+        (_, Affinity::Text | Affinity::Blob) => Ok(Value::Text(value.to_bytes().into())),
+        (_, Affinity::Real) if is_number => stored(as_double(&value)?, true, affinity),
+        _ if is_number => value.convert(&Kind::INT64, Rounding::Refuse).map_or_else(|| stored(as_double(&value)?, true, affinity), Ok),
+        // Text that looks like a number is stored as one, so it must print the same again.
+        _ => {
+            let text = value.to_string();
+            let is_plain = |exact: Exact| exact.to_text() == text.as_bytes() && !(text.contains('.') && text.ends_with('0'));
+            let survives = text.parse::<i64>().is_ok() && affinity != Affinity::Real || survives_as_double(&text);
+            if Exact::parse(text.trim()).is_none_or(|exact| is_plain(exact) && survives) { Ok(value) } else { Err("the column would turn this text into another number") }
+        }
+    }
+}
+
+fn bind(arguments: &mut SqliteArguments, value: Value) -> Result<(), &'static str> {
+    match value {
+        Value::Int(number) => arguments.add(number),
+        Value::Double(number) => arguments.add(number),
+        Value::Bytes(bytes) => arguments.add(bytes.into_owned()),
+        Value::Text(text) => arguments.add(String::from_utf8(text.into_owned()).map_err(|_| "the text is not UTF-8")?),
+        _ => arguments.add(None::<i64>),
+    }
+    .map_err(|_| "the value cannot be bound")
+}
+
+impl Sqlite {
+    pub async fn insert(&mut self, load: Load<'_>, ending: &str) -> Result<u64> {
+        let Load { route, columns, rows, .. } = load;
+        let cells = Cells::of_batch(rows)?;
+        let affinities: Vec<_> = route.columns.iter().map(|column| values::affinity(&column.type_name)).collect();
+        let one_row = format!("({})", vec!["?"; columns.len()].join(", "));
+        let start = format!("INSERT INTO {} ({}) VALUES", Self::table(route.loaded()), Self::list(route.names()));
+        let (mut next, mut inserted) = (0, 0);
+        while next < rows.num_rows() {
+            // Powers of two, so that a handful of prepared statements serve every batch.
+            let count = 1 << (rows.num_rows() - next).min((MAX_PARAMETERS / columns.len()).max(1)).ilog2();
+            let mut arguments = SqliteArguments::default();
+            for row in next..next + count {
+                for ((cells, column), affinity) in cells.iter().zip(columns).zip(&affinities) {
+                    let cell = cells.get(row);
+                    let value = match &cell {
+                        Value::Bytes(bytes) if column.kind == Kind::Native => values::untagged(bytes).unwrap_or(Value::Null),
+                        _ => cell.clone(),
+                    };
+                    let is_number = !matches!(column.kind, Kind::Text { .. } | Kind::Native);
+                    let bound = stored(value, is_number, *affinity).and_then(|value| bind(&mut arguments, value));
+                    bound.map_err(|reason| Error::data(format!("column `{}`: {reason}", column.name)))?;
+                }
+            }
+            let sql = AssertSqlSafe(format!("{start} {} {ending}", vec![&one_row[..]; count].join(", ")));
+            inserted += sqlx::query_with(sql, arguments).execute(&mut self.connection).await.map_err(failed)?.rows_affected();
+            next += count;
+        }
+        Ok(inserted)
+    }
+}

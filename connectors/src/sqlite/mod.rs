@@ -1,0 +1,26 @@
+//! SQLite files, through sqlx.
+
+mod catalog;
+mod connect;
+mod ddl;
+mod load;
+mod read;
+mod sink;
+mod source;
+mod values;
+
+use std::path::PathBuf;
+
+use sqlx::SqliteConnection;
+use tokio::sync::OwnedMutexGuard;
+
+pub struct Sqlite {
+    connection: SqliteConnection,
+    path: PathBuf,
+    /// An empty database in memory stands in for a sink that is only looked at and is not there yet.
+    is_stand_in: bool,
+    /// Held for the length of a writing transaction.
+    turn: Option<OwnedMutexGuard<()>>,
+}
+
+const ENGINE: &str = "sqlite";

@@ -1,0 +1,173 @@
+//! SQLite as a sink. It has one writer at a time, so ranges read in parallel and write in turn.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use async_trait::async_trait;
+use tranche_common::kind::Kind;
+use tranche_common::plan::{Draft, TablePlan};
+use tranche_common::range::RangeId;
+use tranche_common::schema::{Column, TableName};
+use tranche_common::sink::Abilities;
+use tranche_common::{Error, ErrorKind, Result};
+use tranche_proto::Mode;
+
+use super::ddl::Ddl;
+use super::{ENGINE, Sqlite, load};
+use crate::sql::pour::{self, Pour};
+use crate::sql::{Existing, Load, Pool, Route, Session, Writes, join};
+
+/// A queue for each file. SQLite's own wait is a poll, in which a writer can starve.
+static TURNS: Mutex<BTreeMap<PathBuf, Arc<tokio::sync::Mutex<()>>>> = Mutex::new(BTreeMap::new());
+
+#[async_trait]
+impl Writes for Sqlite {
+    async fn abilities(&mut self) -> Result<Abilities> {
+        Ok(Abilities { engine: ENGINE.into(), folds_case: true, ..Abilities::default() })
+    }
+
+    async fn existing(&mut self, name: &TableName) -> Result<Option<Existing>> {
+        let Some(table) = self.find_table(name).await? else { return Ok(None) };
+        let sql = "SELECT DISTINCT s.name FROM sqlite_schema s, pragma_foreign_key_list(s.name) k \
+                   WHERE s.type = 'table' AND k.`table` = ?1 COLLATE NOCASE AND s.name <> ?1 COLLATE NOCASE AND s.name NOT GLOB '_tranche_*'";
+        let mut children = Vec::new();
+        for row in self.query(sql, &[&name.name]).await? {
+            let child = TableName::new(None, row.text(0));
+            let keys = self.foreign_keys(&child).await?.into_iter().filter(|key| key.parent.name.eq_ignore_ascii_case(&name.name));
+            children.extend(keys.map(|key| (child.clone(), key)));
+        }
+        Ok(Some(Existing { definition: table.definition, children, is_view: table.is_view, ..Existing::default() }))
+    }
+
+    async fn exists(&mut self, name: &TableName) -> Result<bool> {
+        Ok(self.value("SELECT 1 FROM sqlite_schema WHERE name = ? COLLATE NOCASE AND type <> 'trigger'", &[&name.name]).await?.is_some())
+    }
+
+    async fn check_rights(&mut self, _name: &TableName, _mode: Mode) -> Result<()> {
+        Ok(())
+    }
+
+    async fn refusal_to_create(&mut self, _name: &TableName) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    async fn new_columns(&mut self, draft: &Draft) -> Result<Vec<Column>> {
+        Ok(Ddl::new(draft).columns)
+    }
+
+    fn kinds(&self, draft: &Draft, sources: &[&Column], _route: &mut Route) -> Vec<Kind> {
+        sources.iter().map(|source| load::kind(draft, source)).collect()
+    }
+
+    fn outline(&self, draft: &Draft) -> Result<(Vec<String>, Vec<String>)> {
+        Ok(Ddl::new(draft).outline())
+    }
+
+    /// Outside a strict table, `ANY` would turn text into numbers.
+    fn column_type(column: &Column) -> String {
+        if column.type_name.eq_ignore_ascii_case("ANY") { String::new() } else { column.type_name.clone() }
+    }
+
+    fn create_own(table: &str, columns: &str, _durable: bool) -> String {
+        format!("CREATE TABLE IF NOT EXISTS {table} ({columns})")
+    }
+
+    async fn create(&mut self, draft: &Draft, name: &TableName) -> Result<()> {
+        self.begin(&draft.tag, None).await?;
+        self.execute(&Ddl::new(draft).create(name)).await?;
+        self.commit().await
+    }
+
+    /// Its columns have no sizes to widen, and take every date.
+    async fn refit(&mut self, _plan: &TablePlan, _route: &Route, _staging: &TableName) -> Result<()> {
+        Ok(())
+    }
+
+    /// An index cannot be renamed, so it waits for `install`.
+    async fn index(&mut self, _pool: &Pool<Self>, _draft: &Draft, _name: &TableName) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    async fn install(&mut self, tables: &[(&Draft, &TableName)]) -> Result<Vec<String>> {
+        for (draft, staging) in tables {
+            let target = Self::table(&draft.spec.to);
+            self.execute(&format!("DROP TABLE IF EXISTS {target}; ALTER TABLE {} RENAME TO {target}", Self::table(staging))).await?;
+        }
+        let mut warnings = Vec::new();
+        for (draft, _) in tables {
+            for (name, statement) in Ddl::new(draft).indexes() {
+                let is_taken = self.exists(&TableName::new(None, &name)).await?;
+                match self.execute(&statement(&if is_taken { format!("{name}_{:.6}", draft.tag) } else { name.clone() })).await {
+                    Err(error) if matches!(error.kind, ErrorKind::Data | ErrorKind::Invalid) => {
+                        warnings.push(format!("{}: the index `{name}` is not carried over: {error}", draft.spec.to_label));
+                    }
+                    built => drop(built?),
+                }
+            }
+        }
+        Ok(warnings)
+    }
+
+    async fn pour(&mut self, layers: &[Vec<Pour<'_>>]) -> Result<Vec<String>> {
+        let pours: Vec<_> = layers.iter().flatten().collect();
+        for pour in &pours {
+            let refused = |error| pour::refused(&format!("`{}`", pour.label), error);
+            let delete = pour.empties().then(|| format!("DELETE FROM {}", Self::table(&pour.route.target)));
+            for sql in delete.into_iter().chain(pour.update::<Self>()) {
+                self.execute(&sql).await.map_err(refused)?;
+            }
+            let inserted = self.execute(&pour.insert::<Self>("")).await.map_err(refused)?;
+            pour.check_count(inserted)?;
+        }
+        pour::check_foreign_keys(self, &pours).await
+    }
+
+    async fn complete(&mut self, plan: &TablePlan, route: &Route) -> Result<Vec<String>> {
+        let mut warnings = Vec::new();
+        for key in plan.draft.definition.foreign_keys.iter().filter(|key| plan.target.creates && key.partition.is_none()) {
+            if pour::has_orphans(self, &route.target, key).await? {
+                warnings.push(pour::not_valid(key));
+            }
+        }
+        Ok(warnings)
+    }
+
+    async fn begin(&mut self, _tag: &str, _range: Option<RangeId>) -> Result<()> {
+        if self.turn.is_none() {
+            let queue = TURNS.lock().unwrap_or_else(PoisonError::into_inner).entry(self.path.clone()).or_default().clone();
+            let turn = queue.lock_owned().await;
+            self.execute("BEGIN IMMEDIATE").await?;
+            self.turn = Some(turn);
+        }
+        Ok(())
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        let _turn = self.turn.take();
+        self.execute("COMMIT").await.map(drop)
+    }
+
+    async fn rollback(&mut self) -> Result<()> {
+        let _turn = self.turn.take();
+        self.execute("ROLLBACK").await.map(drop)
+    }
+
+    /// Another process's transaction cannot be ended from here.
+    async fn evict(&mut self, _tag: &str, _range: Option<RangeId>, _receipts: Option<&TableName>) -> Result<()> {
+        Ok(())
+    }
+
+    async fn load(&mut self, load: Load<'_>) -> Result<u64> {
+        self.insert(load, "").await
+    }
+
+    async fn upsert(&mut self, load: Load<'_>) -> Result<()> {
+        let assignments = join(load.route.names(), ", ", |name| format!("{0} = excluded.{0}", Self::quote(name)));
+        self.insert(load, &format!("ON CONFLICT ({}) DO UPDATE SET {assignments}", Self::list(&load.route.merge_keys))).await.map(drop)
+    }
+
+    fn is_refused_in_transaction(error: &Error) -> bool {
+        error.message.contains("within a transaction")
+    }
+}

@@ -1,0 +1,120 @@
+//! SQLite as a source.
+
+use async_trait::async_trait;
+use sqlx::{AssertSqlSafe, Row as _};
+use tranche_common::batch::{Batcher, Lane};
+use tranche_common::range::{Key, KeyPart};
+use tranche_common::schema::TableName;
+use tranche_common::source::{Access, Entry, EntryKind, KeyColumn, Listing, SourceTable};
+use tranche_common::{Error, Result, digest};
+
+use super::connect::failed;
+use super::{ENGINE, Sqlite, values};
+use crate::sql::select::Selection;
+use crate::sql::{Described, Intent, Pool, Reads, Session, Subject, join};
+
+impl Sqlite {
+    /// Counts a table of ordinary size. Past that, the span of its rowids must do.
+    async fn count(&mut self, relation: &str) -> Result<u64> {
+        const COUNTED: u64 = 1_000_000;
+        let number = |text: Option<String>| text.and_then(|text| text.parse().ok());
+        let counted = number(self.value(&format!("SELECT count(*) FROM (SELECT 1 FROM {relation} LIMIT {COUNTED})"), &[]).await?);
+        let span = format!("SELECT (SELECT max(_rowid_) FROM {relation}) - (SELECT min(_rowid_) FROM {relation}) + 1");
+        Ok(match counted.unwrap_or_default() {
+            COUNTED => self.value(&span, &[]).await.ok().and_then(number).unwrap_or_default().clamp(COUNTED, 1 << 32),
+            counted => counted,
+        })
+    }
+}
+
+#[async_trait]
+impl Reads for Sqlite {
+    const COMPARES_ROWS: bool = false;
+
+    async fn list(&mut self, _schemas: &[String]) -> Result<Listing> {
+        let mut listing = Listing { engine: ENGINE.into(), ..Listing::default() };
+        let sql = "SELECT name, type FROM pragma_table_list WHERE schema = 'main' AND type <> 'shadow' AND name NOT GLOB 'sqlite_*' ORDER BY 1";
+        for row in self.query(sql, &[]).await? {
+            let name = TableName::new(None, row.text(0));
+            let mut entry = Entry::new(name, if row.text(1) == "table" { EntryKind::Table } else { EntryKind::View });
+            if entry.kind == EntryKind::Table {
+                let key = self.query("SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk", &[row.text(0)]).await?;
+                entry.key = key.iter().map(|part| part.text(0).to_owned()).collect();
+                entry.rows = Some(self.count(&Self::table(&entry.name)).await?);
+            }
+            listing.entries.push(entry);
+        }
+        let sql = "SELECT iif(type = 'table', 'virtual table', type) || ' ' || name FROM sqlite_schema \
+                   WHERE type IN ('view', 'trigger') OR sql LIKE 'CREATE VIRTUAL%' ORDER BY 1";
+        listing.not_carried = self.query(sql, &[]).await?.iter().map(|row| row.text(0).to_owned()).collect();
+        Ok(listing)
+    }
+
+    async fn describe(&mut self, subject: Subject<'_>, _in_snapshot: bool) -> Result<Described> {
+        let mut described = match subject {
+            Subject::Query(relation) => {
+                Described { definition: self.query_definition(relation).await?, relation: relation.into(), derived: true, ..Described::default() }
+            }
+            Subject::Table { name, .. } => {
+                let table = self.find_table(name).await?.ok_or_else(|| Error::failed("it is no longer there"))?;
+                let position = table.rowid.map(|rowid| Access {
+                    key: vec![KeyColumn { column: None, sql: rowid.into(), descending: false, nullable: false }],
+                    unique: true,
+                    positional: true,
+                    ..Access::default()
+                });
+                Described { definition: table.definition, relation: Self::table(name), derived: table.is_view, position, ..Described::default() }
+            }
+        };
+        described.warnings = self.settle_kinds(&described.relation, &mut described.definition).await?;
+        Ok(described)
+    }
+
+    async fn estimate(&mut self, table: &SourceTable, query: &str) -> Result<u64> {
+        self.query(&format!("{query} LIMIT 0"), &[]).await?;
+        if table.derived { Ok(0) } else { self.count(&table.relation).await }
+    }
+
+    async fn marks(&mut self, table: &SourceTable) -> Result<Vec<String>> {
+        let Some(name) = &table.name else { return Ok(Vec::new()) };
+        let columns = self.query("SELECT name || ' ' || type FROM pragma_table_xinfo(?)", &[&name.name]).await?;
+        let columns = format!("columns {}", digest(&join(&columns, "\n", |row| row.text(0).to_owned())));
+        let rows = if table.derived { None } else { self.value(&format!("SELECT 'rows' FROM {} LIMIT 1", table.relation), &[]).await? };
+        Ok([columns].into_iter().chain(rows).collect())
+    }
+
+    /// A column's own collation may take two keys for one that its index tells apart.
+    fn key_sql(name: &str) -> String {
+        format!("{} COLLATE BINARY", Self::quote(name))
+    }
+
+    fn key_field(_table: &SourceTable, column: &KeyColumn) -> String {
+        column.sql.clone()
+    }
+
+    fn operand(_table: &SourceTable, _column: &KeyColumn, part: &KeyPart, parameters: &mut Vec<KeyPart>) -> String {
+        parameters.push(part.clone());
+        "?".into()
+    }
+
+    async fn keys(&mut self, sql: &str, parameters: &[KeyPart]) -> Result<Vec<Key>> {
+        let query = sqlx::query_with(AssertSqlSafe(sql), values::bind_key(parameters)?);
+        let rows = query.fetch_all(&mut self.connection).await.map_err(failed)?;
+        rows.iter().map(|row| (0..row.len()).map(|index| values::key_part(values::get(row, index)?)).collect()).collect()
+    }
+
+    async fn page(&mut self, selection: &Selection<'_, Self>, limit: Option<u64>, _snapshot: Option<&str>, out: &mut Batcher) -> Result<(u64, Option<Key>)> {
+        self.read_page(selection, limit, out).await
+    }
+
+    async fn fingerprint(&mut self, table: &SourceTable, lanes: &[Lane]) -> Result<u64> {
+        self.sum_fingerprints(table, lanes).await
+    }
+
+    /// Connections cannot share a snapshot, so the ranges take turns on one.
+    async fn line_up(pool: &Pool<Self>, _tables: &[TableName], _readers: u32) -> Result<(Vec<Self>, Option<String>)> {
+        let mut session = pool.get(Intent::Read).await?;
+        session.execute("BEGIN; SELECT count(*) FROM sqlite_schema").await?;
+        Ok((vec![session], None))
+    }
+}
