@@ -12,20 +12,38 @@ use crate::{Error, Result};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Kind {
     Boolean,
-    Int { bits: u8, signed: bool },
+    Int {
+        bits: u8,
+        signed: bool,
+    },
     Float,
     Double,
-    Decimal { precision: u8, scale: u8 },
+    Decimal {
+        precision: u8,
+        scale: u8,
+    },
     /// An exact number of any size, as text.
     Numeric,
-    Text { chars: Option<u32> },
-    Binary { bytes: Option<u32> },
+    Text {
+        chars: Option<u32>,
+    },
+    Binary {
+        bytes: Option<u32>,
+    },
     Date,
-    Time { digits: u8 },
+    Time {
+        digits: u8,
+    },
     /// A time that can be negative or pass 24 hours.
-    Duration { digits: u8 },
-    Timestamp { digits: u8 },
-    TimestampTz { digits: u8 },
+    Duration {
+        digits: u8,
+    },
+    Timestamp {
+        digits: u8,
+    },
+    TimestampTz {
+        digits: u8,
+    },
     Interval,
     Uuid,
     Json,
@@ -62,7 +80,9 @@ impl Kind {
             _ => return field,
         };
         let metadata = [("ARROW:extension:name", extension), ("ARROW:extension:metadata", "")];
-        field.with_metadata(std::collections::HashMap::from(metadata.map(|(key, value)| (key.to_owned(), value.to_owned()))))
+        field.with_metadata(std::collections::HashMap::from(
+            metadata.map(|(key, value)| (key.to_owned(), value.to_owned())),
+        ))
     }
 
     pub fn data_type(&self) -> DataType {

@@ -68,6 +68,8 @@ pub struct Draft {
     /// The most connections that one step may use.
     pub parallel: u32,
     pub warnings: Vec<String>,
+    /// Warnings that hold only if the run creates the table.
+    pub losses: Vec<String>,
 }
 
 impl Draft {
@@ -134,6 +136,11 @@ impl TablePlan {
         &self.draft.spec
     }
 
+    pub fn warnings<'a>(&'a self, target: &'a Target) -> impl Iterator<Item = &'a String> {
+        let losses = self.draft.losses.iter().filter(|_| target.creates);
+        self.source.warnings.iter().chain(&self.draft.warnings).chain(losses).chain(&target.warnings)
+    }
+
     pub fn layout(&self) -> Layout {
         let columns = &self.source.definition.columns;
         let lanes = self.target.columns.iter().map(|column| {
@@ -154,7 +161,6 @@ impl TablePlan {
         let key = key.map(|(index, kind)| {
             let origin = Origin::Column(index);
             lanes.iter().position(|lane| lane.origin == origin && lane.kind != Kind::Native).unwrap_or_else(|| {
-                
                 lanes.push(Lane { origin, name: columns[index].name.clone(), cast: None, kind, nullable: true });
                 lanes.len() - 1
             })

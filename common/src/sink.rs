@@ -107,7 +107,9 @@ pub struct Sealed {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Published {
-    Done { warnings: Vec<String> },
+    Done {
+        warnings: Vec<String>,
+    },
     /// The sink has lost rows since they were sealed, and nothing was published.
     Lost,
 }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tranche_proto::Connection;
+use tranche_proto::{Connection, Job};
 
 use crate::Error;
+use crate::job::JobExt;
 use crate::plan::{Draft, TablePlan, TableSpec, Target};
 use crate::range::{Bounds, Cut, Progress, RangeId};
 use crate::schema::TableName;
@@ -20,26 +21,50 @@ pub struct Task {
     pub step: Step,
 }
 
+impl Task {
+    pub fn new(job: &Job, step: Step) -> Self {
+        Self { source: job.connection(&job.source), sink: job.connection(&job.sink), step }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Step {
-    List { schemas: Vec<String> },
+    List {
+        schemas: Vec<String>,
+    },
     /// Lists for a person, who is shown the databases if the URL names none.
     Browse,
     Probe,
     /// Reports the snapshot, then lasts until its lease is revoked.
-    Hold { tables: Vec<TableName>, readers: u32 },
-    Inspect { spec: Box<TableSpec>, in_snapshot: bool },
+    Hold {
+        tables: Vec<TableName>,
+        readers: u32,
+    },
+    Inspect {
+        spec: Box<TableSpec>,
+        in_snapshot: bool,
+    },
     Design(Box<Draft>),
-    Prepare { plan: Arc<TablePlan>, resumed: bool },
-    Split { plan: Arc<TablePlan>, bounds: Bounds, rows: u64 },
+    Prepare {
+        plan: Arc<TablePlan>,
+        resumed: bool,
+    },
+    Split {
+        plan: Arc<TablePlan>,
+        bounds: Bounds,
+        rows: u64,
+    },
     Copy(Box<CopyRange>),
     /// Looks whether the source changed under the copy. With `fingerprint`, row by row.
-    Recheck { plan: Arc<TablePlan>, fingerprint: bool },
+    Recheck {
+        plan: Arc<TablePlan>,
+        fingerprint: bool,
+    },
     Seal(Delivery),
     Publish(Vec<Vec<Delivery>>),
     Hook(Hook),
     CleanUp(Delivery),
-    CleanUpRun,
+    CleanUpRun(String),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

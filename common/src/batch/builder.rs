@@ -206,7 +206,10 @@ impl Builder {
             Data::Floats(values) => values.push(0.0),
             Data::Doubles(values) => values.push(0.0),
             Data::WideDecimals { values, .. } => values.push(i256::ZERO),
-            Data::Text { strings, .. } | Data::Binary { strings, .. } | Data::Numbers(strings) | Data::Native(strings) => {
+            Data::Text { strings, .. }
+            | Data::Binary { strings, .. }
+            | Data::Numbers(strings)
+            | Data::Native(strings) => {
                 strings.end();
             }
             Data::Dates(values) => values.push(0),

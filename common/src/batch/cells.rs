@@ -64,7 +64,9 @@ impl<'a> Cells<'a> {
             DataType::Duration(Microsecond) => Data::Times(values::<DurationMicrosecondType>(array)),
             DataType::Timestamp(Microsecond, None) => Data::Timestamps(values::<TimestampMicrosecondType>(array)),
             DataType::Timestamp(Microsecond, _) => Data::Instants(values::<TimestampMicrosecondType>(array)),
-            DataType::Interval(IntervalUnit::MonthDayNano) => Data::Intervals(values::<IntervalMonthDayNanoType>(array)),
+            DataType::Interval(IntervalUnit::MonthDayNano) => {
+                Data::Intervals(values::<IntervalMonthDayNanoType>(array))
+            }
             DataType::FixedSizeBinary(16) => Data::Uuids(array.as_fixed_size_binary().value_data().as_chunks().0),
             DataType::List(_) => {
                 let lists = array.as_list::<i32>();

@@ -124,7 +124,9 @@ impl Batcher {
         };
         let builder = &mut self.builders[index];
         let reason = match converted {
-            Value::Null if !nullable => "cannot go into a column that needs a value. Leave such rows out with `where` or `badRows`".into(),
+            Value::Null if !nullable => {
+                "cannot go into a column that needs a value. Leave such rows out with `where` or `badRows`".into()
+            }
             _ if builder.push(converted) => return,
             Value::List(_) if is_invalid_date(converted) => {
                 format!("holds a date that the sink lacks. Copy it with `cast: {{{name}: json}}`")

@@ -57,7 +57,10 @@ fn check_settings(settings: &Settings) -> Result<()> {
     settings.cast_types.values().try_for_each(|kind| kind.parse::<Kind>().map(drop))?;
     if let Some(bad_rows) = &settings.bad_rows {
         require(bad_rows.skip == 0 || bad_rows.policy() != BadRowsPolicy::Fail, "`badRows` is both `fail` and `skip`")?;
-        require(bad_rows.skip == 0 || !bad_rows.log.is_empty(), "`badRows` needs `log`, a folder for the skipped rows")?;
+        require(
+            bad_rows.skip == 0 || !bad_rows.log.is_empty(),
+            "`badRows` needs `log`, a folder for the skipped rows",
+        )?;
     }
     settings.add_columns.iter().try_for_each(|(name, added)| {
         let given = [added.value.is_some(), added.variable() != Variable::Unspecified, !added.column.is_empty()];

@@ -6,7 +6,7 @@ use heck::{ToLowerCamelCase, ToShoutySnakeCase, ToSnakeCase};
 use prost_reflect::{DescriptorPool, DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MapKey};
 use prost_reflect::{MessageDescriptor, Value};
 use saphyr::{MarkedYaml, ScalarStyle, YamlData, YamlLoader};
-use tranche_proto::Job;
+use tranche_proto::{Connection, Job};
 
 use crate::{Error, Result, nearest};
 
@@ -18,6 +18,17 @@ const INLINE: &str = "settings";
 pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 pub fn read(text: &str, environment: Environment) -> Result<Job> {
+    Reader { environment }.decode(&parse(text, "keys such as `source` and `sink`")?, "tranche.v1.Job")
+}
+
+/// Reads one connection of a connections file, which maps names to connections.
+pub fn read_connection(text: &str, name: &str, environment: Environment) -> Result<Option<Connection>> {
+    let root = parse(text, "a key for each connection")?;
+    let found = pairs(&root).unwrap_or_default().into_iter().rfind(|(key, _)| scalar(key) == Some(name));
+    found.map(|(_, node)| Reader { environment }.decode(node, "tranche.v1.Connection")).transpose()
+}
+
+fn parse<'a>(text: &'a str, keys: &str) -> Result<MarkedYaml<'a>> {
     if text.len() > MAX_FILE_BYTES {
         return Err(Error::invalid("a job file holds at most 4 MiB"));
     }
@@ -29,17 +40,19 @@ pub fn read(text: &str, environment: Environment) -> Result<Job> {
     if let Some(error) = parsed.as_ref().err().or(loader.error()) {
         return Err(Error::invalid(format!("line {}: {}", error.marker().line(), error.info())));
     }
-    let documents = loader.into_documents();
-    let [root @ MarkedYaml { data: YamlData::Mapping(_), .. }] = &documents[..] else {
-        return Err(Error::invalid("a job file holds one mapping, with keys such as `source` and `sink`"));
-    };
+    match <[_; 1]>::try_from(loader.into_documents()) {
+        Ok([root @ MarkedYaml { data: YamlData::Mapping(_), .. }]) => Ok(root),
+        _ => Err(Error::invalid(format!("the file must hold one mapping, with {keys}"))),
+    }
+}
+
+fn descriptor(name: &str) -> Result<MessageDescriptor> {
     let pool = DescriptorPool::decode(tranche_proto::DESCRIPTORS).map_err(|error| Error::failed(error.to_string()))?;
-    let job = pool.get_message_by_name("tranche.v1.Job").ok_or_else(|| Error::failed("the job has no descriptor"))?;
-    Reader { environment }.message(root, &job)?.transcode_to().map_err(|error| Error::failed(error.to_string()))
+    pool.get_message_by_name(name).ok_or_else(|| Error::failed(format!("{name} has no descriptor")))
 }
 
 /// Replaces each `${NAME}`. `$${` stands for `${` itself.
-pub fn expand(text: &str, environment: Environment) -> Result<String> {
+fn expand(text: &str, environment: Environment) -> Result<String> {
     let (mut expanded, mut rest) = (String::new(), text);
     while let Some((before, after)) = rest.split_once("${") {
         expanded.push_str(before);
@@ -99,6 +112,9 @@ fn items<'a, 'y>(node: &'a MarkedYaml<'y>) -> &'a [MarkedYaml<'y>] {
 }
 
 impl Reader<'_> {
+    fn decode<T: prost::Message + Default>(&self, node: &MarkedYaml, name: &str) -> Result<T> {
+        self.message(node, &descriptor(name)?)?.transcode_to().map_err(|error| Error::failed(error.to_string()))
+    }
     fn message(&self, node: &MarkedYaml, descriptor: &MessageDescriptor) -> Result<DynamicMessage> {
         let mut message = DynamicMessage::new(descriptor.clone());
         let Some(pairs) = pairs(node) else {
@@ -142,9 +158,9 @@ impl Reader<'_> {
             Kind::Message(entry) if field.is_map() => {
                 let pairs = pairs(node).ok_or_else(|| wrong(node, format!("`{name}` takes a mapping")))?;
                 let kind = entry.map_entry_value_field().kind();
-                let entries = pairs.into_iter().map(|(key, value)| {
-                    Ok((MapKey::String(self.text(key, name)?), self.single(value, name, &kind)?))
-                });
+                let entries = pairs
+                    .into_iter()
+                    .map(|(key, value)| Ok((MapKey::String(self.text(key, name)?), self.single(value, name, &kind)?)));
                 entries.collect::<Result<HashMap<_, _>>>().map(Value::Map)
             }
             kind if field.is_list() => {
@@ -169,7 +185,7 @@ impl Reader<'_> {
                 let full = format!("{prefix}{}", text.to_snake_case().to_uppercase());
                 match choices.get_value_by_name(&full).filter(|choice| choice.number() != 0) {
                     Some(choice) => Ok(Value::EnumNumber(choice.number())),
-                    
+
                     None if choices.reserved_names().any(|reserved| reserved == full) => {
                         Err(unbuilt(node, &format!("{name}: {text}")))
                     }
@@ -230,8 +246,14 @@ mod tests {
     #[test]
     fn a_mistake_is_named_with_its_line() {
         for (text, message) in [
-            ("name: a\nparalelCopies: 2", "line 2: unknown key `paralelCopies`. The nearest known key is `parallelCopies`"),
-            ("tables:\n- from: t\n  rangerows: 5", "line 3: unknown key `rangerows`. The nearest known key is `rangeRows`"),
+            (
+                "name: a\nparalelCopies: 2",
+                "line 2: unknown key `paralelCopies`. The nearest known key is `parallelCopies`",
+            ),
+            (
+                "tables:\n- from: t\n  rangerows: 5",
+                "line 3: unknown key `rangerows`. The nearest known key is `rangeRows`",
+            ),
             ("tables:\n- embed: []", "line 2: `embed` is not available in this version of Tranche"),
             ("writeAs: avro", "line 1: `type: avro` is not available in this version of Tranche"),
             ("names: camel", "line 1: `names` takes keep or lower or snake, not `camel`"),

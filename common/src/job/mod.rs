@@ -6,7 +6,7 @@ mod file;
 use std::time::Duration;
 
 pub use check::check;
-pub use file::{expand, read};
+pub use file::{read, read_connection};
 use heck::ToSnakeCase;
 use prost::Message;
 use tranche_proto::{Connection, Job, Limits, Mode, Names, Settings};
@@ -37,7 +37,10 @@ pub trait JobExt {
 
 impl JobExt for Job {
     fn connection(&self, end: &str) -> Connection {
-        self.connections.get(end).cloned().unwrap_or_else(|| Connection { url: end.to_owned(), ..Connection::default() })
+        self.connections
+            .get(end)
+            .cloned()
+            .unwrap_or_else(|| Connection { url: end.to_owned(), ..Connection::default() })
     }
 
     fn label(&self, end: &str) -> String {

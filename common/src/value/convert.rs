@@ -1,8 +1,8 @@
 //! Turns a value into another kind, or says that it would not be the same value.
 
+use super::Value;
 use super::decimal::{Exact, POWERS, parse_small, survives_as_double};
 use super::time::{self, DAY};
-use super::Value;
 use crate::kind::Kind;
 
 /// Whether the user asked for this conversion with `cast`, and so for the digits that it drops.

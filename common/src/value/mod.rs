@@ -33,7 +33,11 @@ pub enum Value<'a> {
     Timestamp(i64),
     /// Microseconds since 1970 in UTC.
     Instant(i64),
-    Interval { months: i32, days: i32, micros: i64 },
+    Interval {
+        months: i32,
+        days: i32,
+        micros: i64,
+    },
     Uuid([u8; 16]),
     List(Vec<Value<'a>>),
     /// A date that is zero, partly zero or infinite, as the source spells it.

@@ -81,7 +81,8 @@ impl Folder {
     /// Files that were revealed before are passed over.
     pub async fn reveal(&self, files: &[PendingFile]) -> Result<()> {
         for file in files {
-            found(fs::rename(self.pending_path(&file.name), self.path.join(&file.name)).await).map_err(at(&self.path))?;
+            found(fs::rename(self.pending_path(&file.name), self.path.join(&file.name)).await)
+                .map_err(at(&self.path))?;
             tranche_common::crash::point("reveal");
         }
         sync(&self.path).await
@@ -93,7 +94,9 @@ impl Folder {
 
     pub async fn remove_pending(&self) -> Result<()> {
         match found(fs::remove_dir_all(&self.pending).await) {
-            Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Err(Error::passing("a worker is still writing")),
+            Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {
+                Err(Error::passing("a worker is still writing"))
+            }
             removed => removed.map(drop).map_err(at(&self.pending)),
         }
     }
@@ -116,7 +119,9 @@ impl Folder {
 
     pub async fn write_manifest(&self, manifest: &Manifest) -> Result<()> {
         let payload = PutPayload::from(serde_json::to_vec_pretty(manifest)?);
-        let failed = |error: object_store::Error| Error::failed(format!("cannot write the manifest in {}: {error}", self.path.display()));
+        let failed = |error: object_store::Error| {
+            Error::failed(format!("cannot write the manifest in {}: {error}", self.path.display()))
+        };
         let store = LocalFileSystem::new_with_prefix(&self.path).map_err(failed)?.with_fsync(true);
         store.put(&manifest::NAME.into(), payload).await.map(drop).map_err(failed)
     }

@@ -33,7 +33,8 @@ impl Default for Manifest {
 impl Manifest {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let foreign = |why: String| Error::failed(why).advise("Move it away, or copy into another folder");
-        let manifest: Self = serde_json::from_slice(bytes).map_err(|error| foreign(format!("it is not Tranche's: {error}")))?;
+        let manifest: Self =
+            serde_json::from_slice(bytes).map_err(|error| foreign(format!("it is not Tranche's: {error}")))?;
         if manifest.format > FORMAT {
             return Err(Error::failed(format!("it has format {}, which needs a newer Tranche", manifest.format)));
         }

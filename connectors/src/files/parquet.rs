@@ -69,11 +69,13 @@ impl ParquetFile {
                 properties = properties.set_column_dictionary_enabled(vec![column.name.clone()].into(), false);
             }
         }
-        let file = File::create_new(&path).map_err(|error| Error::file(format!("cannot create {}", path.display()), &error))?;
+        let file = File::create_new(&path)
+            .map_err(|error| Error::file(format!("cannot create {}", path.display()), &error))?;
         // Parquet's own types say it all, and older readers stumble over Arrow's newer ones.
         let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
         let schema = schema(plan);
-        let writer = ArrowWriter::try_new_with_options(file, schema.clone(), options).map_err(|error| failed(&path, error))?;
+        let writer =
+            ArrowWriter::try_new_with_options(file, schema.clone(), options).map_err(|error| failed(&path, error))?;
         Ok(Self { path, schema, writer })
     }
 

@@ -73,7 +73,12 @@ impl Sink for Files {
         let manifest = folder.manifest().await?;
         let is_empty_file = |name: &String| manifest.files().any(|file| file.name == *name && file.rows == 0);
         let holds_rows = !folder.visible().await?.iter().all(is_empty_file);
-        let mut target = Target { holds_rows, batch_rows: BATCH_ROWS, place: folder.path.display().to_string(), ..Target::default() };
+        let mut target = Target {
+            holds_rows,
+            batch_rows: BATCH_ROWS,
+            place: folder.path.display().to_string(),
+            ..Target::default()
+        };
         for (feed, column) in draft.definition.columns.iter().enumerate() {
             let (kind, as_text) = parquet::kind(&column.kind);
             if as_text {
@@ -83,7 +88,13 @@ impl Sink for Files {
             // `invalidDates` may change between attempts, and all files must agree.
             let nullable = column.nullable || kind.is_dated();
             target.ddl.push(format!("{} {kind}{}", column.name, if nullable { "" } else { " not null" }));
-            target.columns.push(TargetColumn { feed, name: column.name.clone(), type_name: kind.to_string(), kind, nullable });
+            target.columns.push(TargetColumn {
+                feed,
+                name: column.name.clone(),
+                type_name: kind.to_string(),
+                kind,
+                nullable,
+            });
         }
         Ok(target)
     }
@@ -121,7 +132,8 @@ impl Sink for Files {
             if !folder.pending.exists() || !lost(&folder, table).await?.is_empty() {
                 return Ok(Published::Lost);
             }
-            let replaced: Vec<_> = manifest.runs.extract_if(.., |earlier| table.replaces.contains(&earlier.tag)).collect();
+            let replaced: Vec<_> =
+                manifest.runs.extract_if(.., |earlier| table.replaces.contains(&earlier.tag)).collect();
             let mut files = files_of(table);
             if files.is_empty() && manifest.files().next().is_none() {
                 files.push(write_empty(&folder, table.plan.clone()).await?);

@@ -43,7 +43,8 @@ fn schema_of(name: &TableName) -> &str {
 
 impl MySql {
     pub async fn catalog(&mut self, fields: &str, view: &str, name: &TableName, rest: &str) -> Result<Vec<Row>> {
-        let sql = format!("SELECT {fields} FROM information_schema.{view} WHERE table_schema = ? AND table_name = ? {rest}");
+        let sql =
+            format!("SELECT {fields} FROM information_schema.{view} WHERE table_schema = ? AND table_name = ? {rest}");
         self.query(&sql, &[schema_of(name), &name.name]).await
     }
 
@@ -73,7 +74,12 @@ impl MySql {
         let columns = columns.iter().map(|row| self.column(row, &lines)).collect::<Result<Vec<_>>>()?;
         let (primary_key, indexes) = self.indexes(name).await?;
         let constraint = |line: &&&str| line.starts_with("CONSTRAINT `");
-        let checks: Vec<_> = lines.iter().filter(constraint).filter(|line| line.contains("` CHECK (")).map(|line| line.to_string()).collect();
+        let checks: Vec<_> = lines
+            .iter()
+            .filter(constraint)
+            .filter(|line| line.contains("` CHECK ("))
+            .map(|line| line.to_string())
+            .collect();
         let keys = lines.iter().filter(|line| !line.starts_with('`') && !constraint(line) && line.contains("KEY "));
         let native = NativeTable {
             collation: facts.text(1).to_owned(),
@@ -88,7 +94,11 @@ impl MySql {
             foreign_keys: lines.iter().filter_map(|line| foreign_key(line, name)).collect(),
             comment: Some(facts.text(2).to_owned()).filter(|comment| !comment.is_empty() && storage.is_some()),
             checks: native.checks.len(),
-            native: columns.iter().all(|column| native_column(column).line.is_some()).then(|| serde_json::to_value(native)).transpose()?,
+            native: columns
+                .iter()
+                .all(|column| native_column(column).line.is_some())
+                .then(|| serde_json::to_value(native))
+                .transpose()?,
             columns,
         };
         Ok(Some(Table { definition, storage, row_bytes: facts.number(3).filter(|bytes| *bytes > 0) }))
@@ -107,11 +117,8 @@ impl MySql {
             true => defaults::parse(default).map(unescaped),
             false => Some(DefaultValue::Constant(default.to_owned())),
         });
-        let native = NativeColumn {
-            collation: row.optional(6).map(str::to_owned),
-            line: line.map(|line| line.to_string()),
-            
-        };
+        let native =
+            NativeColumn { collation: row.optional(6).map(str::to_owned), line: line.map(|line| line.to_string()) };
         Ok(Column {
             type_name: type_name.to_owned(),
             nullable: row.text(2) == "YES",
@@ -129,12 +136,15 @@ impl MySql {
         let fields = "index_name, non_unique, column_name, collation, sub_part, index_type";
         let rows = self.catalog(fields, "statistics", name, "ORDER BY index_name, seq_in_index").await?;
         let indexes = rows.chunk_by(|a, b| a.text(0) == b.text(0)).map(|rows| {
-            let is_general = rows.iter().all(|row| row.optional(2).is_some() && matches!(row.text(5), "BTREE" | "HASH" | "LSM"));
+            let is_general =
+                rows.iter().all(|row| row.optional(2).is_some() && matches!(row.text(5), "BTREE" | "HASH" | "LSM"));
             let parts = rows.iter().filter(|_| is_general);
             Index {
                 name: rows[0].text(0).to_owned(),
                 unique: rows[0].text(1) == "0",
-                parts: parts.map(|row| IndexPart { column: row.text(2).to_owned(), descending: row.text(3) == "D" }).collect(),
+                parts: parts
+                    .map(|row| IndexPart { column: row.text(2).to_owned(), descending: row.text(3) == "D" })
+                    .collect(),
                 plain: is_general && rows.iter().all(|row| row.optional(4).is_none() && row.text(5) != "HASH"),
             }
         });
@@ -175,7 +185,9 @@ impl MySql {
 fn unescaped(default: DefaultValue) -> DefaultValue {
     let DefaultValue::Constant(text) = default else { return default };
     let mut chars = text.chars();
-    let plain = std::iter::from_fn(|| chars.next().map(|c| if c == '\\' { chars.next().map_or(c, types::unescape) } else { c }));
+    let plain = std::iter::from_fn(|| {
+        chars.next().map(|c| if c == '\\' { chars.next().map_or(c, types::unescape) } else { c })
+    });
     DefaultValue::Constant(plain.collect())
 }
 
@@ -187,7 +199,8 @@ fn foreign_key(line: &str, table: &TableName) -> Option<ForeignKey> {
         while let Some(inner) = text.strip_prefix('`') {
             let end = inner.replace("``", "__").find('`')?;
             names.push(inner[..end].replace("``", "`"));
-            text = inner[end + 1..].strip_prefix(", ").or(inner[end + 1..].strip_prefix('.')).unwrap_or(&inner[end + 1..]);
+            text =
+                inner[end + 1..].strip_prefix(", ").or(inner[end + 1..].strip_prefix('.')).unwrap_or(&inner[end + 1..]);
         }
         Some((names, text))
     }
@@ -197,9 +210,22 @@ fn foreign_key(line: &str, table: &TableName) -> Option<ForeignKey> {
     let (parent_columns, rest) = names(rest.strip_prefix(" (")?)?;
     let action = |event: &str| {
         let actions = ["CASCADE", "SET NULL", "SET DEFAULT", "RESTRICT"];
-        actions.into_iter().find(|action| rest.contains(&format!("ON {event} {action}"))).unwrap_or("NO ACTION").to_owned()
+        actions
+            .into_iter()
+            .find(|action| rest.contains(&format!("ON {event} {action}")))
+            .unwrap_or("NO ACTION")
+            .to_owned()
     };
     let parent = TableName { name: parent.pop()?, schema: parent.pop().or_else(|| table.schema.clone()) };
     let (on_delete, on_update) = (action("DELETE"), action("UPDATE"));
-    Some(ForeignKey { name: name.pop()?, columns, parent, parent_columns, on_delete, on_update, timing: String::new(), partition: None })
+    Some(ForeignKey {
+        name: name.pop()?,
+        columns,
+        parent,
+        parent_columns,
+        on_delete,
+        on_update,
+        timing: String::new(),
+        partition: None,
+    })
 }

@@ -15,15 +15,22 @@ use crate::sql::{Intent, Row, Session, first_host};
 /// Not strict, since `LOAD DATA LOCAL` cannot be: every write checks the server's warnings instead.
 const WRITING_MODE: &str = "NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES,NO_ENGINE_SUBSTITUTION";
 /// These would pad values, or refuse a stored date as a range's bound.
-const NOT_FOR_READING: [&str; 5] = ["PAD_CHAR_TO_FULL_LENGTH", "NO_ZERO_DATE", "NO_ZERO_IN_DATE", "TRADITIONAL", "EMPTY_STRING_IS_NULL"];
+const NOT_FOR_READING: [&str; 5] =
+    ["PAD_CHAR_TO_FULL_LENGTH", "NO_ZERO_DATE", "NO_ZERO_IN_DATE", "TRADITIONAL", "EMPTY_STRING_IS_NULL"];
 
 pub fn failed(error: mysql_async::Error) -> Error {
     use mysql_async::Error::{Driver, Io, Server};
     let server = match error {
         Server(server) => server,
-        Io(IoError::Io(cause)) if cause.kind() != std::io::ErrorKind::InvalidData => return Error::passing(cause.to_string()),
-        Driver(DriverError::ConnectionClosed | DriverError::PacketOutOfOrder) => return Error::passing("the connection was closed"),
-        Io(cause) => return Error::failed(format!("TLS failed: {cause}")).advise("`ssl-mode` and `ssl-ca` say what is checked"),
+        Io(IoError::Io(cause)) if cause.kind() != std::io::ErrorKind::InvalidData => {
+            return Error::passing(cause.to_string());
+        }
+        Driver(DriverError::ConnectionClosed | DriverError::PacketOutOfOrder) => {
+            return Error::passing("the connection was closed");
+        }
+        Io(cause) => {
+            return Error::failed(format!("TLS failed: {cause}")).advise("`ssl-mode` and `ssl-ca` say what is checked");
+        }
         other => return Error::failed(other.to_string()),
     };
     let kind = match (server.code, server.state.get(..2).unwrap_or_default()) {
@@ -67,7 +74,9 @@ async fn connect(address: &Address, host: String, port: Option<u16>) -> Result<C
             "password" => options = options.pass(Some(value)),
             // Passing over one of these could leave the connection less safe than was asked for.
             other if other.contains("ssl") || other.contains("tls") => {
-                return Err(Error::invalid(format!("`{name}` is not known. TLS is set by ssl-mode, ssl-ca, ssl-cert and ssl-key")));
+                return Err(Error::invalid(format!(
+                    "`{name}` is not known. TLS is set by ssl-mode, ssl-ca, ssl-cert and ssl-key"
+                )));
             }
             _ => {}
         }
@@ -81,10 +90,14 @@ async fn connect(address: &Address, host: String, port: Option<u16>) -> Result<C
         "preferred" | "prefer" | "required" | "require" => Some(tls.with_danger_accept_invalid_certs(true)),
         "verifyca" => Some(tls.with_danger_skip_domain_validation(true)),
         "verifyidentity" | "verifyfull" => Some(tls),
-        _ => return Err(Error::invalid("`ssl-mode` takes DISABLED, PREFERRED, REQUIRED, VERIFY_CA or VERIFY_IDENTITY")),
+        _ => {
+            return Err(Error::invalid("`ssl-mode` takes DISABLED, PREFERRED, REQUIRED, VERIFY_CA or VERIFY_IDENTITY"));
+        }
     };
     match Conn::new(options.clone().ssl_opts(tls)).await {
-        Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer)) if mode.starts_with("prefer") => Conn::new(options).await,
+        Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer)) if mode.starts_with("prefer") => {
+            Conn::new(options).await
+        }
         connected => connected,
     }
     .map_err(failed)

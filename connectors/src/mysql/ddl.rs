@@ -40,15 +40,19 @@ impl<'a> Ddl<'a> {
         let definition = &draft.definition;
         let names = definition.columns.iter().map(|column| &column.name).chain([&draft.spec.to.name]);
         if let Some(name) = { names }.find(|name| name.chars().count() > MAX_NAME_CHARS) {
-            return Err(Error::invalid(format!("`{name}` is longer than MySQL's 64 characters. Shorten it with `to` or `rename`")));
+            return Err(Error::invalid(format!(
+                "`{name}` is longer than MySQL's 64 characters. Shorten it with `to` or `rename`"
+            )));
         }
         let native = native(&definition.native).filter(|_| definition.engine == engine);
         let mut ddl = Self { draft, engine, native, columns: Vec::new() };
         let mut room = (ROW_CHARS, PAGE_CHARS);
         for source in &definition.columns {
             let mut column = Column { generated: source.generated && ddl.native.is_some(), ..source.clone() };
-            column.nullable = takes_null(draft, source, if is_family(&definition.engine) { &definition.engine } else { engine });
-            let is_shared = definition.engine == engine || !matches!(types::base(&source.type_name), "uuid" | "inet4" | "inet6" | "vector");
+            column.nullable =
+                takes_null(draft, source, if is_family(&definition.engine) { &definition.engine } else { engine });
+            let is_shared = definition.engine == engine
+                || !matches!(types::base(&source.type_name), "uuid" | "inet4" | "inet6" | "vector");
             if is_family(&definition.engine) && !source.type_name.is_empty() && is_shared {
                 let mut own = native_column(source);
                 own.collation = own.collation.filter(|collation| collations.contains(collation));
@@ -76,7 +80,8 @@ impl<'a> Ddl<'a> {
                 Kind::Uuid => Some(36),
                 _ => Some(8),
             });
-            let (open, fixed) = sizes.fold((0, 0), |(open, fixed), size| (open + u32::from(size.is_none()), fixed + size.unwrap_or(0)));
+            let (open, fixed) =
+                sizes.fold((0, 0), |(open, fixed), size| (open + u32::from(size.is_none()), fixed + size.unwrap_or(0)));
             KEY_CHARS.saturating_sub(fixed) / open.max(1)
         });
         shares.min()
@@ -97,12 +102,17 @@ impl<'a> Ddl<'a> {
         match column.kind {
             Kind::Boolean => "tinyint(1)".into(),
             Kind::Int { bits, signed } => {
-                let name = [(8, "tinyint"), (16, "smallint"), (32, "int")].iter().find(|(most, _)| bits <= *most).map_or("bigint", |(_, name)| name);
+                let name = [(8, "tinyint"), (16, "smallint"), (32, "int")]
+                    .iter()
+                    .find(|(most, _)| bits <= *most)
+                    .map_or("bigint", |(_, name)| name);
                 format!("{name}{}", if signed { "" } else { " unsigned" })
             }
             Kind::Float => "float".into(),
             Kind::Double => "double".into(),
-            Kind::Decimal { precision: precision @ ..=65, scale: scale @ ..=30 } => format!("decimal({precision},{scale})"),
+            Kind::Decimal { precision: precision @ ..=65, scale: scale @ ..=30 } => {
+                format!("decimal({precision},{scale})")
+            }
             Kind::Numeric => "decimal(65,30)".into(),
             Kind::Decimal { .. } | Kind::Interval => sized(Some(100), "varchar", "longtext"),
             Kind::Text { chars } => sized(chars, "varchar", "longtext"),
@@ -126,11 +136,17 @@ impl<'a> Ddl<'a> {
                     Value::Bool(flag) => Value::Int(flag.into()),
                     value => value,
                 };
-                let literal = if matches!(value, Value::Int(_) | Value::UInt(_)) { value.to_string() } else { My::literal(&String::from_utf8_lossy(&value.to_bytes()).replace("+00:00", "")) };
+                let literal = if matches!(value, Value::Int(_) | Value::UInt(_)) {
+                    value.to_string()
+                } else {
+                    My::literal(&String::from_utf8_lossy(&value.to_bytes()).replace("+00:00", ""))
+                };
                 let is_large = base.ends_with("text") || base.ends_with("blob") || base == "json";
                 Some(if is_large { format!("({literal})") } else { literal })
             }
-            (DefaultValue::Now, Kind::Timestamp { digits } | Kind::TimestampTz { digits }) => Some(format!("CURRENT_TIMESTAMP({digits})")),
+            (DefaultValue::Now, Kind::Timestamp { digits } | Kind::TimestampTz { digits }) => {
+                Some(format!("CURRENT_TIMESTAMP({digits})"))
+            }
             (DefaultValue::Now, Kind::Date) => Some("(CURRENT_DATE)".into()),
             (DefaultValue::RandomUuid, Kind::Text { .. } | Kind::Uuid) => Some("(uuid())".into()),
             _ => None,
@@ -140,8 +156,12 @@ impl<'a> Ddl<'a> {
     /// The server wants one counter, at the start of a key.
     fn counter(&self) -> Option<&Column> {
         let definition = &self.draft.definition;
-        let leads = |name: &str| definition.primary_key.iter().chain(&definition.indexes).any(|key| key.columns().next() == Some(name));
-        self.columns.iter().find(|column| column.counter && !column.nullable && matches!(column.kind, Kind::Int { .. }) && leads(&column.name))
+        let leads = |name: &str| {
+            definition.primary_key.iter().chain(&definition.indexes).any(|key| key.columns().next() == Some(name))
+        };
+        self.columns.iter().find(|column| {
+            column.counter && !column.nullable && matches!(column.kind, Kind::Int { .. }) && leads(&column.name)
+        })
     }
 
     pub fn column_line(&self, index: usize) -> String {
@@ -149,11 +169,17 @@ impl<'a> Ddl<'a> {
         if let Some(line) = native_column(column).line.filter(|_| self.native.is_some()) {
             return line;
         }
-        let mut line = format!("{} {} {}NULL", My::quote(&column.name), My::column_type(column), if column.nullable { "" } else { "NOT " });
+        let mut line = format!(
+            "{} {} {}NULL",
+            My::quote(&column.name),
+            My::column_type(column),
+            if column.nullable { "" } else { "NOT " }
+        );
         if let Some(default) = self.default(source, column) {
             line += &format!(" DEFAULT {default}");
         }
-        if let (true, Kind::Timestamp { digits } | Kind::TimestampTz { digits }) = (column.updates_itself, &column.kind) {
+        if let (true, Kind::Timestamp { digits } | Kind::TimestampTz { digits }) = (column.updates_itself, &column.kind)
+        {
             line += &format!(" ON UPDATE CURRENT_TIMESTAMP({digits})");
         }
         if self.counter().is_some_and(|counter| counter.name == column.name) {
@@ -164,19 +190,28 @@ impl<'a> Ddl<'a> {
 
     fn key_line(&self, index: &Index, primary: bool) -> String {
         let parts = join(&index.parts, ", ", |part| {
-            let kind = self.columns.iter().find(|column| column.name == part.column).map(|column| (&column.kind, types::base(&column.type_name)));
+            let kind = self
+                .columns
+                .iter()
+                .find(|column| column.name == part.column)
+                .map(|column| (&column.kind, types::base(&column.type_name)));
             let most = if index.parts.len() == 1 { KEY_CHARS } else { PREFIX_CHARS };
             let is_long = match kind {
                 Some((_, "enum" | "set")) => false,
-                Some((Kind::Text { chars: size } | Kind::Binary { bytes: size }, _)) => size.is_none_or(|size| size > most && !index.unique),
+                Some((Kind::Text { chars: size } | Kind::Binary { bytes: size }, _)) => {
+                    size.is_none_or(|size| size > most && !index.unique)
+                }
                 _ => false,
             };
-            let prefix = if is_long { format!("({})", (KEY_CHARS / index.parts.len() as u32).min(most)) } else { String::new() };
+            let prefix =
+                if is_long { format!("({})", (KEY_CHARS / index.parts.len() as u32).min(most)) } else { String::new() };
             format!("{}{prefix}{}", My::quote(&part.column), if part.descending { " DESC" } else { "" })
         });
         match (primary, index.unique) {
             (true, _) => format!("PRIMARY KEY ({parts})"),
-            (_, unique) => format!("{}KEY {} ({parts})", if unique { "UNIQUE " } else { "" }, My::quote(&fitted(&index.name))),
+            (_, unique) => {
+                format!("{}KEY {} ({parts})", if unique { "UNIQUE " } else { "" }, My::quote(&fitted(&index.name)))
+            }
         }
     }
 
@@ -184,34 +219,55 @@ impl<'a> Ddl<'a> {
     pub fn keys(&self) -> (Vec<String>, Vec<String>) {
         let definition = &self.draft.definition;
         let lines = self.native.as_ref().map(|native| native.keys.clone()).unwrap_or_else(|| {
-            let others = definition.indexes.iter().filter(|index| !index.parts.is_empty()).map(|index| self.key_line(index, false));
+            let others = definition
+                .indexes
+                .iter()
+                .filter(|index| !index.parts.is_empty())
+                .map(|index| self.key_line(index, false));
             definition.primary_key.iter().map(|key| self.key_line(key, true)).chain(others).collect()
         });
         let counter = self.counter().map(|counter| format!("({}", My::quote(&counter.name)));
-        let needs = |line: &String| counter.as_ref().is_some_and(|start| line.contains(start)) || line.starts_with("UNIQUE") && self.native.is_some();
+        let needs = |line: &String| {
+            counter.as_ref().is_some_and(|start| line.contains(start))
+                || line.starts_with("UNIQUE") && self.native.is_some()
+        };
         lines.into_iter().partition(|line| line.starts_with("PRIMARY") || needs(line))
     }
 
     pub fn create(&self, table: &TableName) -> String {
         // MySQL's checks have names that are unique in the database, so the server must choose them.
-        let checks = self.native.iter().flat_map(|native| &native.checks).map(|line| match line.split_once("` CHECK (") {
-            Some((_, rest)) if self.engine == "mysql" => format!("CHECK ({rest}"),
-            _ => line.clone(),
-        });
+        let checks =
+            self.native.iter().flat_map(|native| &native.checks).map(|line| match line.split_once("` CHECK (") {
+                Some((_, rest)) if self.engine == "mysql" => format!("CHECK ({rest}"),
+                _ => line.clone(),
+            });
         let lines = (0..self.columns.len()).map(|index| self.column_line(index)).chain(self.keys().0).chain(checks);
         // These compare byte by byte with no padding, so they tell apart whatever the source did.
         let finest = if self.engine == "mysql" { "utf8mb4_0900_bin" } else { "utf8mb4_nopad_bin" };
-        let (collation, partitioning) = self.native.as_ref().map_or((finest, ""), |native| (&native.collation, &native.partitioning));
-        let comment = self.draft.definition.comment.as_ref().map(|text| format!(" COMMENT={}", My::literal(text))).unwrap_or_default();
+        let (collation, partitioning) =
+            self.native.as_ref().map_or((finest, ""), |native| (&native.collation, &native.partitioning));
+        let comment = self
+            .draft
+            .definition
+            .comment
+            .as_ref()
+            .map(|text| format!(" COMMENT={}", My::literal(text)))
+            .unwrap_or_default();
         let lines = join(lines, ",\n  ", |line| line);
-        let create = format!("CREATE TABLE IF NOT EXISTS {} (\n  {lines}\n) ENGINE=InnoDB COLLATE={collation}{comment}\n{partitioning}", My::table(table));
+        let create = format!(
+            "CREATE TABLE IF NOT EXISTS {} (\n  {lines}\n) ENGINE=InnoDB COLLATE={collation}{comment}\n{partitioning}",
+            My::table(table)
+        );
         create.trim_end().to_owned()
     }
 
     pub fn outline(&self) -> (Vec<String>, Vec<String>) {
         let (table, definition) = (&self.draft.spec.to, &self.draft.definition);
         let keys = self.keys().1.into_iter().chain(foreign_keys(self.draft).map(|key| add_foreign_key(key, true)));
-        let ddl = [self.create(table)].into_iter().chain(keys.map(|key| format!("ALTER TABLE {} ADD {key}", My::table(table)))).collect();
+        let ddl = [self.create(table)]
+            .into_iter()
+            .chain(keys.map(|key| format!("ALTER TABLE {} ADD {key}", My::table(table))))
+            .collect();
         let pairs = || definition.columns.iter().zip(&self.columns);
         let defaults = pairs().map(|(source, column)| self.native.is_some() || self.default(source, column).is_some());
         let mut warnings = crate::sql::losses(self.draft, &self.columns, self.native.is_some(), defaults);
@@ -219,8 +275,14 @@ impl<'a> Ddl<'a> {
             if column.counter && self.counter().is_none_or(|counter| counter.name != column.name) {
                 warnings.push(format!("the counter of `{}` is not carried over", column.name));
             }
-            if let Some(collation) = native_column(source).collation.filter(|_| is_family(&definition.engine) && native_column(column).collation.is_none()) {
-                warnings.push(format!("the server has no collation {collation}, so `{}` compares byte by byte", column.name));
+            if let Some(collation) = native_column(source)
+                .collation
+                .filter(|_| is_family(&definition.engine) && native_column(column).collation.is_none())
+            {
+                warnings.push(format!(
+                    "the server has no collation {collation}, so `{}` compares byte by byte",
+                    column.name
+                ));
             }
         }
         (ddl, warnings)

@@ -12,12 +12,18 @@ use super::types;
 pub enum Form {
     Plain,
     /// The server refuses bytes that are not text in the connection's character set.
-    Hex { exactly: Option<u32> },
+    Hex {
+        exactly: Option<u32>,
+    },
     /// As text, `1` would be a character in a `bit` column, and the year 2001.
     Bits,
     Year,
     /// The server takes a number for a position, and ignores case.
-    Labels { labels: Vec<String>, several: bool, keeps_blank: bool },
+    Labels {
+        labels: Vec<String>,
+        several: bool,
+        keeps_blank: bool,
+    },
     /// `char` drops spaces at the end.
     Unpadded,
     /// MySQL's own JSON holds a number as a double or a 64-bit integer.
@@ -30,7 +36,9 @@ impl Form {
         match (types::base(&sink.type_name), &sink.kind) {
             ("bit", _) => Self::Bits,
             ("year", _) => Self::Year,
-            (base @ ("enum" | "set"), _) => Self::Labels { labels: types::labels(&sink.type_name), several: base == "set", keeps_blank: is_same },
+            (base @ ("enum" | "set"), _) => {
+                Self::Labels { labels: types::labels(&sink.type_name), several: base == "set", keeps_blank: is_same }
+            }
             ("char", _) if !source.type_name.starts_with("character(") => Self::Unpadded,
             ("json", _) if engine == "mysql" && !is_same => Self::ParsedJson,
             (base, Kind::Binary { bytes }) => Self::Hex { exactly: bytes.filter(|_| base == "binary") },
@@ -54,7 +62,9 @@ impl Form {
         match (self, value) {
             (Self::Plain, _) => Ok(0),
             (Self::Year, Value::Int(1..=99)) => Err("YEAR would add a century to it"),
-            (Self::Hex { exactly: Some(size) }, Value::Bytes(bytes)) if bytes.len() < *size as usize => Err("BINARY would pad it with zeros"),
+            (Self::Hex { exactly: Some(size) }, Value::Bytes(bytes)) if bytes.len() < *size as usize => {
+                Err("BINARY would pad it with zeros")
+            }
             (Self::Unpadded, Value::Text(text)) if text.ends_with(b" ") => Err("CHAR would drop its closing spaces"),
             (Self::ParsedJson, Value::Text(json)) if !numbers_survive(json) => Err("JSON would round a number in it"),
             (Self::Labels { labels, several, keeps_blank }, Value::Text(text)) => {
@@ -75,7 +85,9 @@ impl Form {
     #[inline(always)]
     pub fn write(&self, out: &mut Vec<u8>, value: &Value) {
         match value {
-            Value::Bytes(bytes) if matches!(self, Self::Hex { .. }) => out.extend_from_slice(hex::encode(bytes).as_bytes()),
+            Value::Bytes(bytes) if matches!(self, Self::Hex { .. }) => {
+                out.extend_from_slice(hex::encode(bytes).as_bytes())
+            }
             Value::Bool(flag) => out.push(b'0' + u8::from(*flag)),
             // The server reads a double and narrows it, so the float's own shortest digits could round twice.
             Value::Float(number) => Value::Double((*number).into()).write(out),
@@ -90,7 +102,10 @@ impl Form {
         let needs_escape = |byte: &u8| matches!(byte, b'\\' | b'\t' | b'\n');
         match value {
             Value::Null => out.extend_from_slice(b"\\N"),
-            Value::Text(text) | Value::Bytes(text) if !matches!(self, Self::Hex { .. }) && text.iter().fold(false, |any, byte| any | needs_escape(byte)) => {
+            Value::Text(text) | Value::Bytes(text)
+                if !matches!(self, Self::Hex { .. })
+                    && text.iter().fold(false, |any, byte| any | needs_escape(byte)) =>
+            {
                 for byte in text.iter() {
                     out.extend(needs_escape(byte).then_some(b'\\').into_iter().chain([*byte]));
                 }
@@ -109,7 +124,8 @@ fn numbers_survive(json: &[u8]) -> bool {
         in_string || !(byte.is_ascii_digit() || b"+-.eE".contains(&byte))
     });
     let numbers = outside_strings.filter(|token| token.iter().any(u8::is_ascii_digit)).map(String::from_utf8_lossy);
-    { numbers }.all(|number| number.parse::<i64>().is_ok() || number.parse::<u64>().is_ok() || survives_as_double(&number))
+    { numbers }
+        .all(|number| number.parse::<i64>().is_ok() || number.parse::<u64>().is_ok() || survives_as_double(&number))
 }
 
 #[cfg(test)]

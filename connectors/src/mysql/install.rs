@@ -24,7 +24,9 @@ impl MySql {
 
     pub async fn build_indexes(&mut self, draft: &Draft, name: &TableName) -> Result<Vec<String>> {
         let (_, keys) = self.ddl(draft).await?.keys();
-        let alter = |keys: &[String]| format!("ALTER TABLE {} {}", Self::table(name), join(keys, ", ", |key| format!("ADD {key}")));
+        let alter = |keys: &[String]| {
+            format!("ALTER TABLE {} {}", Self::table(name), join(keys, ", ", |key| format!("ADD {key}")))
+        };
         let mut warnings = Vec::new();
         self.begin(&draft.tag, None).await?;
         // One statement reads the table once for all. If it is refused, each key has its own try.
@@ -32,7 +34,9 @@ impl MySql {
             for key in keys.chunks(1) {
                 match self.attempt(&alter(key)).await? {
                     Some(error) if error.message.contains("Make room") => return Err(error),
-                    Some(error) if !error.message.ends_with(DUPLICATE_KEY_NAME) => warnings.push(format!("{} is not carried over: {error}", key[0])),
+                    Some(error) if !error.message.ends_with(DUPLICATE_KEY_NAME) => {
+                        warnings.push(format!("{} is not carried over: {error}", key[0]))
+                    }
                     _ => {}
                 }
             }
@@ -68,7 +72,10 @@ impl MySql {
             }
             let assignments = join(pour.changed(), ", ", |name| format!("t.{0} = s.{0}", Self::quote(name)));
             if !assignments.is_empty() {
-                let update = format!("UPDATE {target} AS t JOIN {staging} AS s ON {} SET {assignments}", pour.keys_match::<Self>());
+                let update = format!(
+                    "UPDATE {target} AS t JOIN {staging} AS s ON {} SET {assignments}",
+                    pour.keys_match::<Self>()
+                );
                 self.execute(&update).await.map_err(refused)?;
                 self.check_warnings(0).await.map_err(refused)?;
             }
@@ -84,10 +91,19 @@ impl MySql {
     pub async fn link(&mut self, plan: &TablePlan) -> Result<Vec<String>> {
         let (draft, mut warnings) = (&plan.draft, Vec::new());
         // The old table holds the names of its keys until it is gone.
-        self.execute(&format!("SET foreign_key_checks = 0; DROP TABLE IF EXISTS {}", Self::table(&own_table(draft, "old")))).await?;
-        let present = if draft.definition.foreign_keys.is_empty() { Vec::new() } else { self.foreign_keys(&draft.spec.to).await? };
+        self.execute(&format!(
+            "SET foreign_key_checks = 0; DROP TABLE IF EXISTS {}",
+            Self::table(&own_table(draft, "old"))
+        ))
+        .await?;
+        let present = if draft.definition.foreign_keys.is_empty() {
+            Vec::new()
+        } else {
+            self.foreign_keys(&draft.spec.to).await?
+        };
         for key in foreign_keys(draft).collect::<Vec<_>>() {
-            let add = |named| format!("ALTER TABLE {} ADD {}", Self::table(&draft.spec.to), add_foreign_key(key, named));
+            let add =
+                |named| format!("ALTER TABLE {} ADD {}", Self::table(&draft.spec.to), add_foreign_key(key, named));
             // The key's name must be unique in the whole database.
             if !present.iter().any(|other| other.columns == key.columns && other.parent == key.parent)
                 && self.attempt(&add(true)).await?.is_some()

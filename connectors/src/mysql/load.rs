@@ -56,7 +56,9 @@ impl<'a> Encoder<'a> {
         let mut warnings = 0;
         for (index, (cells, form)) in self.columns.iter().enumerate() {
             let value = cells.get(row);
-            warnings += form.check(&value).map_err(|reason| Error::data(format!("column `{}`: {reason}", self.load.columns[index].name)))?;
+            warnings += form
+                .check(&value)
+                .map_err(|reason| Error::data(format!("column `{}`: {reason}", self.load.columns[index].name)))?;
             take(form, &value);
         }
         Ok(warnings)
@@ -70,7 +72,8 @@ impl MySql {
         if count == 0 || count == expected {
             return Ok(());
         }
-        let (harmless, others): (Vec<_>, Vec<_>) = self.query("SHOW WARNINGS", &[]).await?.into_iter().partition(|row| HARMLESS.contains(&row.text(1)));
+        let (harmless, others): (Vec<_>, Vec<_>) =
+            self.query("SHOW WARNINGS", &[]).await?.into_iter().partition(|row| HARMLESS.contains(&row.text(1)));
         match others.last().filter(|_| count != expected + harmless.len() as u64) {
             Some(warning) => Err(Error::data(warning.text(2).split(" at row ").next().unwrap_or_default())),
             None => Ok(()),
@@ -119,18 +122,28 @@ impl MySql {
         let route = load.route;
         let same_key = join(&route.merge_keys, " AND ", |key| format!("{0} <=> VALUES({0})", Self::quote(key)));
         let assignments = join(route.names().enumerate(), ", ", |(index, name)| match (index, Self::quote(name)) {
-            (0, name) if route.has_other_keys => format!("{name} = IF(~0 + (NOT ({same_key})), VALUES({name}), {name})"),
+            (0, name) if route.has_other_keys => {
+                format!("{name} = IF(~0 + (NOT ({same_key})), VALUES({name}), {name})")
+            }
             (_, name) => format!("{name} = VALUES({name})"),
         });
         self.insert(load, &format!("ON DUPLICATE KEY UPDATE {assignments}")).await.map(drop).map_err(|error| {
-            if error.message.ends_with(OUT_OF_RANGE) { Error::data("another row has its value in a unique key") } else { error }
+            if error.message.ends_with(OUT_OF_RANGE) {
+                Error::data("another row has its value in a unique key")
+            } else {
+                error
+            }
         })
     }
 
     async fn insert(&mut self, load: Load<'_>, ending: &str) -> Result<u64> {
         let encoder = Encoder::new(load, self.engine)?;
-        let one_row = format!("({})", join(&encoder.columns, ", ", |(_, form)| form.expression("?").unwrap_or_else(|| "?".into())));
-        let start = format!("INSERT INTO {} ({}) VALUES", Self::table(load.route.loaded()), Self::list(load.route.names()));
+        let one_row = format!(
+            "({})",
+            join(&encoder.columns, ", ", |(_, form)| form.expression("?").unwrap_or_else(|| "?".into()))
+        );
+        let start =
+            format!("INSERT INTO {} ({}) VALUES", Self::table(load.route.loaded()), Self::list(load.route.names()));
         let most_rows = (MAX_PARAMETERS / encoder.columns.len()).min(MAX_INSERTED_ROWS);
         let room = self.max_packet.saturating_sub(1024);
         let (mut next, mut inserted) = (0, 0);
@@ -151,7 +164,10 @@ impl MySql {
                 rows.push((values, expected));
             }
             if rows.is_empty() {
-                return Err(Error::data(format!("the row is larger than the server's max_allowed_packet of {} bytes", self.max_packet)));
+                return Err(Error::data(format!(
+                    "the row is larger than the server's max_allowed_packet of {} bytes",
+                    self.max_packet
+                )));
             }
             // Powers of two, so that a handful of prepared statements serve every batch.
             rows.truncate(1 << rows.len().ilog2());

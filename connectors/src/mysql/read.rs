@@ -91,7 +91,9 @@ pub fn key_part(wire: &Wire) -> KeyPart {
         Wire::UInt(number) => KeyPart::UInt(*number),
         Wire::Float(number) => KeyPart::Float(f64::from(*number).to_bits()),
         Wire::Double(number) => KeyPart::Float(number.to_bits()),
-        Wire::Bytes(bytes) => String::from_utf8(bytes.clone()).map_or_else(|_| KeyPart::Bytes(bytes.clone()), KeyPart::Text),
+        Wire::Bytes(bytes) => {
+            String::from_utf8(bytes.clone()).map_or_else(|_| KeyPart::Bytes(bytes.clone()), KeyPart::Text)
+        }
         other => KeyPart::Text(value(other, Reading::Plain).to_string()),
     }
 }
@@ -101,7 +103,9 @@ pub fn operand(table: &SourceTable, key: &KeyColumn, part: &KeyPart, parameters:
     let (sql, part) = match (key.column.map(|index| &table.definition.columns[index].kind), part) {
         (Some(Kind::Binary { .. }), KeyPart::Text(text)) => ("UNHEX(?)".into(), KeyPart::Text(hex::encode(text))),
         (Some(Kind::Binary { .. }), KeyPart::Bytes(bytes)) => ("UNHEX(?)".into(), KeyPart::Text(hex::encode(bytes))),
-        (Some(Kind::Decimal { precision, scale }), _) => (format!("CAST(? AS DECIMAL({precision},{scale}))"), part.clone()),
+        (Some(Kind::Decimal { precision, scale }), _) => {
+            (format!("CAST(? AS DECIMAL({precision},{scale}))"), part.clone())
+        }
         _ => ("?".into(), part.clone()),
     };
     parameters.push(part);
@@ -120,7 +124,12 @@ pub fn bind(parameters: &[KeyPart]) -> mysql_async::Params {
 }
 
 impl MySql {
-    pub async fn read_page(&mut self, selection: &Selection<'_, Self>, limit: Option<u64>, out: &mut Batcher) -> Result<(u64, Option<Key>)> {
+    pub async fn read_page(
+        &mut self,
+        selection: &Selection<'_, Self>,
+        limit: Option<u64>,
+        out: &mut Batcher,
+    ) -> Result<(u64, Option<Key>)> {
         let table = selection.table;
         let lanes = source_lanes(out.lanes()).map(|(index, column, lane)| {
             let (sql, reading) = field(&table.definition.columns[column], lane.wanted());
@@ -129,7 +138,8 @@ impl MySql {
         let (mut fields, lanes): (Vec<_>, Vec<_>) = lanes.unzip();
         let key = selection.key.iter().filter(|_| limit.is_some()).map(|key| key_field(table, key));
         let key = crate::sql::select::share_fields(&mut fields, key);
-        let cursor = |row: &Row| limit.map(|_| key.iter().filter_map(|&index| row.as_ref(index)).map(key_part).collect());
+        let cursor =
+            |row: &Row| limit.map(|_| key.iter().filter_map(|&index| row.as_ref(index)).map(key_part).collect());
         let fields = join(fields.iter().enumerate(), ", ", |(index, sql)| format!("{sql} AS _tranche_{index}"));
         let sql = selection.query(if fields.is_empty() { "1" } else { &fields }, limit);
         let mut result = self.connection.exec_iter(sql, bind(&selection.parameters)).await.map_err(failed)?;

@@ -107,7 +107,9 @@ impl Writes for MySql {
 
     /// Some servers refuse a table with no key, and rows in key order are quicker to pour.
     fn staging_key(route: &Route) -> &[String] {
-        let is_whole = |name: &String| route.columns.iter().any(|column| column.name == *name && super::types::is_sorted_whole(column));
+        let is_whole = |name: &String| {
+            route.columns.iter().any(|column| column.name == *name && super::types::is_sorted_whole(column))
+        };
         let fits = route.merge_keys.is_empty() || route.merge_keys == route.primary_key;
         if fits && route.primary_key.iter().all(is_whole) { &route.primary_key } else { &[] }
     }
@@ -123,7 +125,9 @@ impl Writes for MySql {
         for (column, target) in route.columns.iter().zip(&plan.target.columns) {
             let line = match present.definition.column(&column.name) {
                 Some(staged) if route.swaps && column.nullable && !staged.nullable => ddl.column_line(target.feed),
-                Some(staged) if !plan.target.creates && column.type_name != staged.type_name => Self::staged_column(column, !staged.nullable),
+                Some(staged) if !plan.target.creates && column.type_name != staged.type_name => {
+                    Self::staged_column(column, !staged.nullable)
+                }
                 _ => continue,
             };
             self.execute(&format!("ALTER TABLE {} MODIFY {line}", Self::table(staging))).await?;
@@ -169,7 +173,11 @@ impl Writes for MySql {
         if let Some(receipts) = receipts
             && self.exists(receipts).await?
         {
-            let sql = format!("SELECT IS_USED_LOCK(CONCAT({}, id)) FROM {} WHERE id >= 0", mark(tag, None), Self::table(receipts));
+            let sql = format!(
+                "SELECT IS_USED_LOCK(CONCAT({}, id)) FROM {} WHERE id >= 0",
+                mark(tag, None),
+                Self::table(receipts)
+            );
             holders.extend(self.query(&sql, &[]).await?);
         }
         for holder in holders.iter().filter_map(|row| row.number(0)).collect::<Vec<_>>() {

@@ -14,8 +14,6 @@ use super::{MySql, read, types};
 use crate::sql::select::Selection;
 use crate::sql::{Described, Intent, Pool, Reads, Session, Subject, join};
 
-
-
 impl MySql {
     async fn entries(&mut self, schema: &str) -> Result<Vec<Entry>> {
         let keys = "SELECT table_name, column_name FROM information_schema.statistics \
@@ -29,7 +27,10 @@ impl MySql {
             key: keys.iter().filter(|key| key.text(0) == row.text(0)).map(|key| key.text(1).to_owned()).collect(),
             rows: row.number(2),
             bytes: row.number(3),
-            ..Entry::new(TableName::new(Some(schema), row.text(0)), if row.text(1).contains("VIEW") { EntryKind::View } else { EntryKind::Table })
+            ..Entry::new(
+                TableName::new(Some(schema), row.text(0)),
+                if row.text(1).contains("VIEW") { EntryKind::View } else { EntryKind::Table },
+            )
         });
         Ok(entries.collect())
     }
@@ -51,14 +52,18 @@ impl Reads for MySql {
     const COMPARES_ROWS: bool = false;
 
     async fn list(&mut self, schemas: &[String]) -> Result<Listing> {
-        let mut listing = Listing { engine: self.engine.into(), default_schema: self.database.clone(), ..Listing::default() };
+        let mut listing =
+            Listing { engine: self.engine.into(), default_schema: self.database.clone(), ..Listing::default() };
         let others = schemas.iter().filter(|schema| listing.default_schema.as_ref() != Some(schema));
         for schema in listing.default_schema.iter().chain(others) {
             listing.entries.extend(self.entries(schema).await?);
         }
         for (sort, prefix) in [("view", "table"), ("trigger", "trigger"), ("routine", "routine")] {
-            let sql = format!("SELECT {prefix}_name FROM information_schema.{sort}s WHERE {prefix}_schema = DATABASE()");
-            listing.not_carried.extend(self.query(&sql, &[]).await?.iter().map(|row| format!("{sort} {}", row.text(0))));
+            let sql =
+                format!("SELECT {prefix}_name FROM information_schema.{sort}s WHERE {prefix}_schema = DATABASE()");
+            listing
+                .not_carried
+                .extend(self.query(&sql, &[]).await?.iter().map(|row| format!("{sort} {}", row.text(0))));
         }
         Ok(listing)
     }
@@ -77,7 +82,13 @@ impl Reads for MySql {
             Subject::Table { name, .. } => {
                 let table = self.find_table(name).await?.ok_or_else(|| Error::failed("it is no longer there"))?;
                 let (relation, derived) = (Self::table(name), table.storage.is_none());
-                Described { definition: table.definition, relation, derived, row_bytes: table.row_bytes, ..Described::default() }
+                Described {
+                    definition: table.definition,
+                    relation,
+                    derived,
+                    row_bytes: table.row_bytes,
+                    ..Described::default()
+                }
             }
         })
     }
@@ -93,7 +104,10 @@ impl Reads for MySql {
     async fn marks(&mut self, table: &SourceTable) -> Result<Vec<String>> {
         let Some(name) = &table.name else { return Ok(Vec::new()) };
         let columns = self.catalog("column_name, column_type", "columns", name, "ORDER BY ordinal_position").await?;
-        let mut marks = vec![format!("columns {}", digest(&join(&columns, "\n", |row| format!("{} {}", row.text(0), row.text(1)))))];
+        let mut marks = vec![format!(
+            "columns {}",
+            digest(&join(&columns, "\n", |row| format!("{} {}", row.text(0), row.text(1))))
+        )];
         if !table.derived {
             marks.extend(self.storage_ids(name).await?);
             marks.extend(self.value(&format!("SELECT 'rows' FROM {} LIMIT 1", table.relation), &[]).await?);
@@ -102,7 +116,6 @@ impl Reads for MySql {
     }
 
     fn check_key(column: &Column) -> Result<()> {
-        
         let unsorted = || format!("the server sorts `{}` by its start only, so it cannot be in `splitBy`", column.name);
         if types::is_sorted_whole(column) { Ok(()) } else { Err(Error::invalid(unsorted())) }
     }
@@ -124,7 +137,13 @@ impl Reads for MySql {
         self.cut_by_estimates(table, bounds, rows).await
     }
 
-    async fn page(&mut self, selection: &Selection<'_, Self>, limit: Option<u64>, _snapshot: Option<&str>, out: &mut Batcher) -> Result<(u64, Option<Key>)> {
+    async fn page(
+        &mut self,
+        selection: &Selection<'_, Self>,
+        limit: Option<u64>,
+        _snapshot: Option<&str>,
+        out: &mut Batcher,
+    ) -> Result<(u64, Option<Key>)> {
         self.read_page(selection, limit, out).await
     }
 
@@ -135,7 +154,10 @@ impl Reads for MySql {
             sessions.push(pool.get(Intent::Read).await?);
         }
         let mut locker = pool.get(Intent::Read).await?;
-        let lock = format!("SET lock_wait_timeout = 10; LOCK TABLES {}", join(tables, ", ", |table| Self::table(table) + " READ"));
+        let lock = format!(
+            "SET lock_wait_timeout = 10; LOCK TABLES {}",
+            join(tables, ", ", |table| Self::table(table) + " READ")
+        );
         locker.execute(&lock).await.map_err(|error| match error.kind {
             ErrorKind::Denied => error.advise("`consistency: snapshot` needs the LOCK TABLES right"),
             _ => error,
@@ -147,7 +169,10 @@ impl Reads for MySql {
         for table in tables {
             let sql = "AND engine NOT IN (SELECT engine FROM information_schema.engines WHERE transactions = 'YES')";
             if let Some(row) = locker.catalog("engine", "tables", table, sql).await?.pop() {
-                return Err(Error::invalid(format!("`{table}` is a {} table, which has no snapshots. Use `consistency: auto`", row.text(0))));
+                return Err(Error::invalid(format!(
+                    "`{table}` is a {} table, which has no snapshots. Use `consistency: auto`",
+                    row.text(0)
+                )));
             }
         }
         Ok((sessions, None))

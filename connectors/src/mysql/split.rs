@@ -26,7 +26,11 @@ impl MySql {
     pub async fn explained_rows(&mut self, query: &str) -> Result<u64> {
         use mysql_async::prelude::Queryable;
         // A prepared statement, so that the user's text cannot hold a second one.
-        let plan: Vec<mysql_async::Row> = self.connection.exec(format!("EXPLAIN FORMAT=TRADITIONAL {query}"), ()).await.map_err(super::connect::failed)?;
+        let plan: Vec<mysql_async::Row> = self
+            .connection
+            .exec(format!("EXPLAIN FORMAT=TRADITIONAL {query}"), ())
+            .await
+            .map_err(super::connect::failed)?;
         Ok(plan.first().and_then(|step| step.get_opt::<u64, _>("rows")?.ok()).unwrap_or_default())
     }
 
@@ -40,7 +44,12 @@ impl MySql {
     }
 
     /// `None` if the key does not start with a number that has several values in this range.
-    pub async fn cut_by_estimates(&mut self, table: &SourceTable, bounds: &Bounds, rows: u64) -> Result<Option<Vec<Cut>>> {
+    pub async fn cut_by_estimates(
+        &mut self,
+        table: &SourceTable,
+        bounds: &Bounds,
+        rows: u64,
+    ) -> Result<Option<Vec<Cut>>> {
         let (Some(index), Some(leading)) = (&table.access.index, table.access.key.first()) else { return Ok(None) };
         let is_number = |column: usize| {
             let column = &table.definition.columns[column];
@@ -52,14 +61,21 @@ impl MySql {
         // With the filter, finding an edge could scan the whole table.
         let unfiltered = SourceTable { filter: None, ..table.clone() };
         let selection = Selection::new(&unfiltered, bounds);
-        let (Some(first), Some(last)) = (self.edge(&selection, false).await?, self.edge(&selection, true).await?) else {
+        let (Some(first), Some(last)) = (self.edge(&selection, false).await?, self.edge(&selection, true).await?)
+        else {
             return Ok(None);
         };
-        let between = format!("SELECT 1 FROM {} FORCE INDEX ({}) WHERE {} BETWEEN", table.relation, Self::quote(index), leading.sql);
+        let between = format!(
+            "SELECT 1 FROM {} FORCE INDEX ({}) WHERE {} BETWEEN",
+            table.relation,
+            Self::quote(index),
+            leading.sql
+        );
         let mut spans = vec![Span { first, last, rows: u64::MAX }];
         let mut piece_rows = rows;
         for _ in 0..MAX_HALVINGS {
-            let divisible = spans.iter().enumerate().filter(|(_, span)| span.first < span.last && span.rows > piece_rows / 2);
+            let divisible =
+                spans.iter().enumerate().filter(|(_, span)| span.first < span.last && span.rows > piece_rows / 2);
             let Some((place, &Span { first, last, .. })) = divisible.max_by_key(|(_, span)| span.rows) else { break };
             let middle = (first + last).div_euclid(2);
             let mut halves = [Span { first, last: middle, rows: 0 }, Span { first: middle + 1, last, rows: 0 }];

@@ -5,7 +5,15 @@ use tranche_common::kind::Kind;
 
 const BINARY_CHARSET: u16 = 63;
 const SHAPES: [&str; 9] = [
-    "geometry", "point", "linestring", "polygon", "multipoint", "multilinestring", "multipolygon", "geometrycollection", "geomcollection",
+    "geometry",
+    "point",
+    "linestring",
+    "polygon",
+    "multipoint",
+    "multilinestring",
+    "multipolygon",
+    "geometrycollection",
+    "geomcollection",
 ];
 
 /// The first word of a type, such as `decimal`.
@@ -21,7 +29,8 @@ pub fn is_shape(type_name: &str) -> bool {
 pub fn is_sorted_whole(column: &tranche_common::schema::Column) -> bool {
     match column.kind {
         Kind::Text { chars: size } | Kind::Binary { bytes: size } => {
-            size.is_some_and(|size| size <= 3072) || matches!(base(&column.type_name), "enum" | "set" | "inet4" | "inet6")
+            size.is_some_and(|size| size <= 3072)
+                || matches!(base(&column.type_name), "enum" | "set" | "inet4" | "inet6")
         }
         Kind::Json | Kind::Verbatim => false,
         _ => true,
@@ -73,7 +82,9 @@ pub fn kind(type_name: &str) -> Kind {
         "bit" => Kind::Int { bits: first.unwrap_or(64).min(64) as u8, signed: false },
         "float" => Kind::Float,
         "double" => Kind::Double,
-        "decimal" => Kind::Decimal { precision: first.unwrap_or(10).min(76) as u8, scale: second.unwrap_or(0).min(38) as u8 },
+        "decimal" => {
+            Kind::Decimal { precision: first.unwrap_or(10).min(76) as u8, scale: second.unwrap_or(0).min(38) as u8 }
+        }
         "char" | "varchar" => Kind::Text { chars: first },
         "binary" | "varbinary" => Kind::Binary { bytes: first },
         "tinyblob" | "blob" | "mediumblob" | "longblob" | "vector" => Kind::BINARY,
@@ -114,7 +125,9 @@ pub fn of_result(column: &mysql_async::Column) -> String {
         Wire::MYSQL_TYPE_TIMESTAMP => timed("timestamp"),
         Wire::MYSQL_TYPE_JSON => "json".into(),
         Wire::MYSQL_TYPE_GEOMETRY => "geometry".into(),
-        _ if column.character_set() == BINARY_CHARSET && column.column_length() <= 3072 => format!("varbinary({})", column.column_length()),
+        _ if column.character_set() == BINARY_CHARSET && column.column_length() <= 3072 => {
+            format!("varbinary({})", column.column_length())
+        }
         _ if column.character_set() == BINARY_CHARSET => "longblob".into(),
         _ if column.flags().intersects(ColumnFlags::ENUM_FLAG | ColumnFlags::SET_FLAG) => "longtext".into(),
         _ if column.column_length() <= 3072 => format!("varchar({})", column.column_length().div_ceil(4).max(1)),

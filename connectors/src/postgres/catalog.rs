@@ -157,7 +157,8 @@ impl Postgres {
                    FROM ROWS FROM (json_to_recordset($1::json) AS (name text, oid int8, origin int8, number int2))
                      WITH ORDINALITY c(name, oid, origin, number, position)
                    LEFT JOIN pg_attribute ON attrelid = origin::oid AND attnum = number AND atttypid = c.oid::oid";
-        let attributes: Option<Vec<Attribute>> = self.catalog(sql, &serde_json::Value::from_iter(columns).to_string()).await?;
+        let attributes: Option<Vec<Attribute>> =
+            self.catalog(sql, &serde_json::Value::from_iter(columns).to_string()).await?;
         let attributes = attributes.ok_or_else(|| Error::invalid("it gives no columns"))?;
         Ok(Definition { engine: ENGINE.into(), columns: self.columns(&attributes).await?, ..Definition::default() })
     }
@@ -181,7 +182,11 @@ fn column(attribute: &Attribute, types: &Types) -> Result<Column> {
         collation: attribute.collation.clone(),
         default: default.clone(),
         computed: computed.map(|expression| format!("GENERATED ALWAYS AS ({expression}) {storage}")),
-        identity: attribute.identity.chars().next().map(|sort| if sort == 'a' { "ALWAYS" } else { "BY DEFAULT" }.into()),
+        identity: attribute
+            .identity
+            .chars()
+            .next()
+            .map(|sort| if sort == 'a' { "ALWAYS" } else { "BY DEFAULT" }.into()),
         sequence: attribute.sequence.clone(),
     };
     Ok(Column {

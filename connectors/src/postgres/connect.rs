@@ -35,7 +35,9 @@ pub fn failed(error: sqlx::Error) -> Error {
     let detail = server.detail().map(|detail| format!(": {:.300}", detail.trim_end_matches('.'))).unwrap_or_default();
     let error = Error::new(kind, format!("{column}{}{detail} (SQLSTATE {code})", server.message()));
     match code {
-        "57014" if kind == ErrorKind::Failed => error.advise("Lower `batchRows`, or raise the server's statement_timeout"),
+        "57014" if kind == ErrorKind::Failed => {
+            error.advise("Lower `batchRows`, or raise the server's statement_timeout")
+        }
         "53100" => error.advise("Make room on the server's disk"),
         _ => error,
     }
@@ -60,7 +62,8 @@ fn options(address: &Address, host: &str, port: Option<u16>) -> Result<PgConnect
 #[async_trait]
 impl Session for Postgres {
     async fn connect(address: &Address, _intent: Intent) -> Result<Self> {
-        let connect = |host: String, port| async move { options(address, &host, port)?.connect().await.map_err(failed) };
+        let connect =
+            |host: String, port| async move { options(address, &host, port)?.connect().await.map_err(failed) };
         Ok(Self { connection: first_host(address, connect).await?, in_transaction: false })
     }
 
@@ -74,14 +77,19 @@ impl Session for Postgres {
             sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(&mut self.connection).await
         } else {
             let query = sqlx::query(AssertSqlSafe(sql)).persistent(false);
-            parameters.iter().fold(query, |query, parameter| query.bind(*parameter)).fetch_all(&mut self.connection).await
+            parameters
+                .iter()
+                .fold(query, |query, parameter| query.bind(*parameter))
+                .fetch_all(&mut self.connection)
+                .await
         };
         let as_text = |row: &PgRow| (0..row.len()).map(|index| row.try_get_unchecked(index)).collect::<Result<_, _>>();
         rows.and_then(|rows| rows.iter().map(|row| as_text(row).map(Row)).collect()).map_err(failed)
     }
 
     async fn database_id(&mut self) -> Result<String> {
-        let sql = "SELECT concat_ws(' ', 'postgres', extract(epoch FROM pg_postmaster_start_time()), current_database())";
+        let sql =
+            "SELECT concat_ws(' ', 'postgres', extract(epoch FROM pg_postmaster_start_time()), current_database())";
         Ok(self.value(sql, &[]).await?.unwrap_or_default())
     }
 

@@ -50,11 +50,14 @@ impl<'a> Ddl<'a> {
         let definition = &draft.definition;
         let names = definition.columns.iter().map(|column| &column.name).chain([&draft.spec.to.name]);
         if let Some(name) = { names }.find(|name| name.len() > MAX_NAME_BYTES) {
-            return Err(Error::invalid(format!("PostgreSQL would cut `{name}` to 63 bytes. Shorten it with `to` or `rename`")));
+            return Err(Error::invalid(format!(
+                "PostgreSQL would cut `{name}` to 63 bytes. Shorten it with `to` or `rename`"
+            )));
         }
         let native: Option<NativeTable> = native(&definition.native).filter(|_| definition.engine == ENGINE);
         let columns = definition.columns.iter().map(|source| {
-            let mut column = Column { nullable: takes_null(draft, source, ENGINE), updates_itself: false, ..source.clone() };
+            let mut column =
+                Column { nullable: takes_null(draft, source, ENGINE), updates_itself: false, ..source.clone() };
             if definition.engine != ENGINE || source.type_name.is_empty() {
                 (column.type_name, column.kind) = types::for_kind(&source.kind);
                 let base = if column.kind == Kind::Json { JSONB } else { 0 };
@@ -111,38 +114,52 @@ impl<'a> Ddl<'a> {
             }
             // Version 18 names this constraint, by default after the staging table.
             if !column.nullable && table != self.target() {
-                sql += &format!(" CONSTRAINT {}", Pg::quote(&fitted(&format!("{}_{}_not_null", self.target().name, column.name))));
+                sql += &format!(
+                    " CONSTRAINT {}",
+                    Pg::quote(&fitted(&format!("{}_{}_not_null", self.target().name, column.name)))
+                );
             }
             sql + if column.nullable { "" } else { " NOT NULL" }
         });
         let by = |key: Option<&String>| key.map(|key| format!(" PARTITION BY {key}")).unwrap_or_default();
         let partition_by = by(self.native.as_ref().and_then(|native| native.partition_by.as_ref()));
         let partitions = self.native.iter().flat_map(|native| &native.partitions).map(|partition| {
-            let (own, parent) = (self.partition(table, Some(&partition.name)), self.partition(table, partition.parent.as_ref()));
+            let (own, parent) =
+                (self.partition(table, Some(&partition.name)), self.partition(table, partition.parent.as_ref()));
             let (bound, partition_by) = (&partition.bound, by(partition.partition_by.as_ref()));
             format!("CREATE TABLE {} PARTITION OF {} {bound}{partition_by}", Pg::table(&own), Pg::table(&parent))
         });
-        [format!("CREATE TABLE {} (\n  {columns}\n){partition_by}", Pg::table(table))].into_iter().chain(partitions).collect()
+        [format!("CREATE TABLE {} (\n  {columns}\n){partition_by}", Pg::table(table))]
+            .into_iter()
+            .chain(partitions)
+            .collect()
     }
 
     pub fn indexes(&self, table: &TableName) -> Vec<NewIndex> {
         let definition = &self.draft.definition;
         let is_partitioned = self.native.as_ref().is_some_and(|native| native.partition_by.is_some());
         let mut count = 0;
-        let mut new = |name: String, partition: Option<&String>, unique: bool, method: &str, constraint: Option<&str>| {
-            count += 1;
-            let temporary = if table == self.target() { name.clone() } else { format!("{}_index{count}", table.name) };
-            let (own, on) = (Pg::quote(&temporary), Pg::table(&self.partition(table, partition)));
-            let build = format!("CREATE {}INDEX {own} ON {on} {method}", if unique { "UNIQUE " } else { "" });
-            let primary = constraint.is_some_and(|sql| sql.starts_with("PRIMARY KEY"));
-            let add = |sql: &str| Some(format!("ALTER TABLE {on} ADD CONSTRAINT {own} {sql}"));
-            let (build, attach) = match constraint {
-                None => (Some(build), None),
-                Some(sql) if is_partitioned || !unique || sql.contains("DEFERRABLE") || table == self.target() => (None, add(sql)),
-                Some(_) => (Some(build), add(&format!("{} USING INDEX {own}", if primary { "PRIMARY KEY" } else { "UNIQUE" }))),
+        let mut new =
+            |name: String, partition: Option<&String>, unique: bool, method: &str, constraint: Option<&str>| {
+                count += 1;
+                let temporary =
+                    if table == self.target() { name.clone() } else { format!("{}_index{count}", table.name) };
+                let (own, on) = (Pg::quote(&temporary), Pg::table(&self.partition(table, partition)));
+                let build = format!("CREATE {}INDEX {own} ON {on} {method}", if unique { "UNIQUE " } else { "" });
+                let primary = constraint.is_some_and(|sql| sql.starts_with("PRIMARY KEY"));
+                let add = |sql: &str| Some(format!("ALTER TABLE {on} ADD CONSTRAINT {own} {sql}"));
+                let (build, attach) = match constraint {
+                    None => (Some(build), None),
+                    Some(sql) if is_partitioned || !unique || sql.contains("DEFERRABLE") || table == self.target() => {
+                        (None, add(sql))
+                    }
+                    Some(_) => (
+                        Some(build),
+                        add(&format!("{} USING INDEX {own}", if primary { "PRIMARY KEY" } else { "UNIQUE" })),
+                    ),
+                };
+                NewIndex { temporary, name, primary, build, attach }
             };
-            NewIndex { temporary, name, primary, build, attach }
-        };
         if let Some(native) = &self.native {
             let indexes = native.indexes.iter().map(|index| {
                 let name = self.derived_name(&index.name);
@@ -171,8 +188,12 @@ impl<'a> Ddl<'a> {
     /// Defaults, counters and comments. They change no row, so they wait until the table has its own name.
     pub fn finish(&self) -> Vec<Optional> {
         let table = Pg::table(self.target());
-        let comment = |on: String, text: &String| Optional { sql: format!("COMMENT ON {on} IS {}", Pg::literal(text)), subject: "a comment".into() };
-        let mut statements: Vec<_> = self.draft.definition.comment.iter().map(|text| comment(format!("TABLE {table}"), text)).collect();
+        let comment = |on: String, text: &String| Optional {
+            sql: format!("COMMENT ON {on} IS {}", Pg::literal(text)),
+            subject: "a comment".into(),
+        };
+        let mut statements: Vec<_> =
+            self.draft.definition.comment.iter().map(|text| comment(format!("TABLE {table}"), text)).collect();
         for (column, source) in self.columns.iter().zip(&self.draft.definition.columns) {
             let name = Pg::quote(&column.name);
             let alter = format!("ALTER TABLE {table} ALTER {name}");
@@ -181,7 +202,10 @@ impl<'a> Ddl<'a> {
                 statements.push(Optional { sql: format!("{alter} SET DEFAULT {default}"), subject });
             }
             if column.counter {
-                statements.push(Optional { sql: self.counter(column, &alter), subject: format!("the counter of `{}`", column.name) });
+                statements.push(Optional {
+                    sql: self.counter(column, &alter),
+                    subject: format!("the counter of `{}`", column.name),
+                });
             }
             statements.extend(column.comment.iter().map(|text| comment(format!("COLUMN {table}.{name}"), text)));
         }
@@ -196,19 +220,25 @@ impl<'a> Ddl<'a> {
         let is_elsewhere = self.native.as_ref().is_some_and(|table| table.name == *self.target());
         let serial = native.sequence.filter(|_| is_elsewhere && native.identity.is_none());
         if serial.is_none() && matches!(column.kind, Kind::Int { .. }) && !column.nullable {
-            let (when, step) = (native.identity.as_deref().unwrap_or("BY DEFAULT"), step.map(|step| format!(" ({step})")));
+            let (when, step) =
+                (native.identity.as_deref().unwrap_or("BY DEFAULT"), step.map(|step| format!(" ({step})")));
             return format!("{alter} ADD GENERATED {when} AS IDENTITY{}", step.unwrap_or_default());
         }
         let own = || Pg::table(&self.target().sibling(fitted(&format!("{}_{}_seq", self.target().name, column.name))));
         let (name, owned) = serial.map_or_else(|| (own(), true), |serial| (serial.name, serial.owned == Some(true)));
-        let owner = if owned { format!("{}.{}", Pg::table(self.target()), Pg::quote(&column.name)) } else { "NONE".into() };
-        let create = format!("CREATE SEQUENCE IF NOT EXISTS {name} {}OWNED BY {owner}", step.map(|step| step + " ").unwrap_or_default());
+        let owner =
+            if owned { format!("{}.{}", Pg::table(self.target()), Pg::quote(&column.name)) } else { "NONE".into() };
+        let create = format!(
+            "CREATE SEQUENCE IF NOT EXISTS {name} {}OWNED BY {owner}",
+            step.map(|step| step + " ").unwrap_or_default()
+        );
         format!("{create}; {alter} SET DEFAULT nextval({})", Pg::literal(&name))
     }
 
     /// Each key with the table or partition that holds it, and its definition.
     pub fn foreign_keys(&self) -> impl Iterator<Item = (TableName, &'a ForeignKey, String)> {
-        let carried = self.draft.definition.foreign_keys.iter().filter(|key| key.partition.is_none() || self.native.is_some());
+        let carried =
+            self.draft.definition.foreign_keys.iter().filter(|key| key.partition.is_none() || self.native.is_some());
         carried.map(|key| {
             let sql = format!("{} {}", Pg::foreign_key(key), key.timing);
             (self.partition(self.target(), key.partition.as_ref()), key, sql.trim_end().to_owned())
@@ -217,11 +247,20 @@ impl<'a> Ddl<'a> {
 
     pub fn outline(&self) -> (Vec<String>, Vec<String>) {
         let table = self.target();
-        let mut ddl: Vec<_> = self.user_types().into_iter().map(|needed| needed.sql).chain(self.create(table)).collect();
+        let mut ddl: Vec<_> =
+            self.user_types().into_iter().map(|needed| needed.sql).chain(self.create(table)).collect();
         ddl.extend(self.indexes(table).into_iter().flat_map(|index| [index.build, index.attach]).flatten());
-        ddl.extend(self.checks(table).into_iter().map(|(_, check)| check).chain(self.finish()).map(|statement| statement.sql));
+        ddl.extend(
+            self.checks(table).into_iter().map(|(_, check)| check).chain(self.finish()).map(|statement| statement.sql),
+        );
         ddl.extend(self.foreign_keys().map(|(table, key, sql)| add_constraint(&table, &key.name, &sql)));
-        let defaults = self.draft.definition.columns.iter().zip(&self.columns).map(|(source, column)| default(source, column).is_some());
+        let defaults = self
+            .draft
+            .definition
+            .columns
+            .iter()
+            .zip(&self.columns)
+            .map(|(source, column)| default(source, column).is_some());
         (ddl, crate::sql::losses(self.draft, &self.columns, self.native.is_some(), defaults))
     }
 }
@@ -235,7 +274,9 @@ fn default(source: &Column, column: &Column) -> Option<String> {
         return Some(own);
     }
     match (source.default.as_ref()?, &column.kind) {
-        (DefaultValue::Constant(text), kind) => encode::input(&defaults::constant(text, source, kind)?).map(|text| Pg::literal(&text)),
+        (DefaultValue::Constant(text), kind) => {
+            encode::input(&defaults::constant(text, source, kind)?).map(|text| Pg::literal(&text))
+        }
         (DefaultValue::Now, Kind::Date) => Some("CURRENT_DATE".into()),
         (DefaultValue::Now, Kind::Timestamp { .. } | Kind::TimestampTz { .. }) => Some("CURRENT_TIMESTAMP".into()),
         (DefaultValue::RandomUuid, Kind::Uuid | Kind::Text { .. }) => Some("gen_random_uuid()".into()),

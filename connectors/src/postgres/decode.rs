@@ -1,8 +1,8 @@
 //! Values out of binary `COPY`.
 
 use tranche_common::kind::Kind;
-use tranche_common::value::decimal::POWERS;
 use tranche_common::value::Value;
+use tranche_common::value::decimal::POWERS;
 
 use super::types::{JSONB, OID};
 use super::{COPY_SIGNATURE, EPOCH_DAYS, EPOCH_MICROS};
@@ -229,10 +229,12 @@ mod tests {
     fn random_bytes_are_a_value_or_refused() {
         let mut random = fastrand::Rng::with_seed(3);
         let decoders = [Decoder::Numeric, Decoder::Date, Decoder::Instant, Decoder::Interval, Decoder::Jsonb];
-        let decoders: Vec<_> = decoders.iter().flat_map(|one| [one.clone(), Decoder::Array(one.clone().into())]).collect();
+        let decoders: Vec<_> =
+            decoders.iter().flat_map(|one| [one.clone(), Decoder::Array(one.clone().into())]).collect();
         let mut values = 0;
         for _ in 0..20_000 {
-            let bytes: Vec<_> = (0..random.usize(..32)).map(|_| if random.u8(..4) > 0 { 0 } else { random.u8(..8) }).collect();
+            let bytes: Vec<_> =
+                (0..random.usize(..32)).map(|_| if random.u8(..4) > 0 { 0 } else { random.u8(..8) }).collect();
             values += decoders.iter().filter_map(|decoder| decoder.decode(&bytes)).count();
         }
         assert!(values > 0 && values < 20_000 * decoders.len());

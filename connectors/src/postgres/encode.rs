@@ -55,7 +55,9 @@ pub fn binary(out: &mut Vec<u8>, form: Form, value: &Value) -> Option<()> {
         (Value::Float(number), _) => field(out, &number.to_be_bytes()),
         (Value::Double(number), _) => field(out, &number.to_be_bytes()),
         (Value::Date(days), _) => field(out, &days.checked_sub(EPOCH_DAYS)?.to_be_bytes()),
-        (Value::Timestamp(micros) | Value::Instant(micros), _) => field(out, &micros.checked_sub(EPOCH_MICROS)?.to_be_bytes()),
+        (Value::Timestamp(micros) | Value::Instant(micros), _) => {
+            field(out, &micros.checked_sub(EPOCH_MICROS)?.to_be_bytes())
+        }
         (Value::Interval { months, days, micros }, _) => {
             field(out, &[&micros.to_be_bytes()[..], &days.to_be_bytes(), &months.to_be_bytes()].concat());
         }
@@ -102,7 +104,8 @@ fn large_numeric(out: &mut Vec<u8>, text: &[u8]) -> Option<()> {
     }
     let Exact { negative, mut digits, scale } = Exact::parse(std::str::from_utf8(text).ok()?)?;
     digits.resize(digits.len() + scale.next_multiple_of(4) - scale, b'0');
-    let groups = digits.rchunks(4).rev().map(|group| group.iter().fold(0, |sum, digit| sum * 10 + u16::from(digit - b'0')));
+    let groups =
+        digits.rchunks(4).rev().map(|group| group.iter().fold(0, |sum, digit| sum * 10 + u16::from(digit - b'0')));
     let weight = i16::try_from(groups.len() as i64 - scale.div_ceil(4) as i64 - 1).ok()?;
     let scale = u16::try_from(scale).ok().filter(|scale| *scale < 1 << 14)?;
     numeric_header(out, groups.len(), weight, if negative { 0x4000 } else { 0 }, scale);

@@ -17,8 +17,11 @@ impl Postgres {
     /// Two tables that need one new schema or type would otherwise both create it.
     pub async fn create_needs(&mut self, draft: &Draft, ddl: Option<&Ddl<'_>>) -> Result<()> {
         let types = ddl.map(Ddl::user_types).unwrap_or_default();
-        let schema = |name: &String| ("to_regnamespace", Self::quote(name), format!("CREATE SCHEMA {}", Self::quote(name)));
-        let types = types.iter().flat_map(|needed| [schema(&needed.schema), ("to_regtype", needed.name.clone(), needed.sql.clone())]);
+        let schema =
+            |name: &String| ("to_regnamespace", Self::quote(name), format!("CREATE SCHEMA {}", Self::quote(name)));
+        let types = types
+            .iter()
+            .flat_map(|needed| [schema(&needed.schema), ("to_regtype", needed.name.clone(), needed.sql.clone())]);
         for (finder, name, sql) in draft.spec.to.schema.iter().map(schema).chain(types).collect::<Vec<_>>() {
             let find = format!("SELECT {finder}($1)::text");
             if self.value(&find, &[&name]).await?.is_none() {
@@ -48,7 +51,10 @@ impl Postgres {
 
     /// Gives a warning if the server refuses.
     async fn try_optional(&mut self, statement: &Optional) -> Result<Option<String>> {
-        Ok(self.attempt(&statement.sql).await?.map(|error| format!("{} is not carried over: {error}", statement.subject)))
+        Ok(self
+            .attempt(&statement.sql)
+            .await?
+            .map(|error| format!("{} is not carried over: {error}", statement.subject)))
     }
 
     async fn try_index(&mut self, tag: &str, index: &NewIndex, sql: &str) -> Result<Option<String>> {
@@ -56,7 +62,9 @@ impl Postgres {
         let refusal = self.attempt(sql).await?;
         self.commit().await?;
         match refusal {
-            Some(error) if index.primary || error.message.contains("SQLSTATE 53") => Err(error.context(format!("cannot build `{}`", index.name))),
+            Some(error) if index.primary || error.message.contains("SQLSTATE 53") => {
+                Err(error.context(format!("cannot build `{}`", index.name)))
+            }
             refusal => Ok(refusal.map(|error| format!("the index `{}` is not carried over: {error}", index.name))),
         }
     }
@@ -64,18 +72,23 @@ impl Postgres {
     pub async fn build_indexes(&mut self, pool: &Pool<Self>, draft: &Draft, name: &TableName) -> Result<Vec<String>> {
         let ddl = Ddl::new(draft)?;
         let indexes = ddl.indexes(name);
-        let builds: Vec<_> = indexes.iter().filter_map(|index| Some((index, index.build.as_ref()?))).map(|(index, sql)| async move {
-            let mut session = pool.get(Intent::Write).await?;
-            let is_built = session.exists(&name.sibling(&index.temporary)).await?;
-            let warning = if is_built { None } else { session.try_index(&draft.tag, index, sql).await? };
-            pool.put(session);
-            Ok::<_, Error>(warning)
-        }).collect();
+        let builds: Vec<_> = indexes
+            .iter()
+            .filter_map(|index| Some((index, index.build.as_ref()?)))
+            .map(|(index, sql)| async move {
+                let mut session = pool.get(Intent::Write).await?;
+                let is_built = session.exists(&name.sibling(&index.temporary)).await?;
+                let warning = if is_built { None } else { session.try_index(&draft.tag, index, sql).await? };
+                pool.put(session);
+                Ok::<_, Error>(warning)
+            })
+            .collect();
         let at_once = draft.parallel.clamp(1, MAX_PARALLEL_BUILDS) as usize;
         let mut warnings: Vec<_> = futures::stream::iter(builds).buffer_unordered(at_once).try_collect().await?;
         for index in &indexes {
             let own = name.sibling(&index.temporary);
-            let attached = "SELECT conname::text FROM pg_constraint WHERE conindid = to_regclass($1) AND contype <> 'f'";
+            let attached =
+                "SELECT conname::text FROM pg_constraint WHERE conindid = to_regclass($1) AND contype <> 'f'";
             if let Some(sql) = &index.attach
                 && (index.build.is_none() || self.exists(&own).await?)
                 && self.value(attached, &[&Self::table(&own)]).await?.is_none()
@@ -100,7 +113,9 @@ impl Postgres {
     }
 
     async fn rename(&mut self, sort: &str, from: &TableName, to: &str) -> Result<()> {
-        self.execute(&format!("ALTER {sort} IF EXISTS {} RENAME TO {}", Self::table(from), Self::quote(to))).await.map(drop)
+        self.execute(&format!("ALTER {sort} IF EXISTS {} RENAME TO {}", Self::table(from), Self::quote(to)))
+            .await
+            .map(drop)
     }
 
     pub async fn swap_in(&mut self, tables: &[(&Draft, &TableName)]) -> Result<Vec<String>> {
@@ -128,12 +143,15 @@ impl Postgres {
                            WHERE indrelid = to_regclass($1) AND starts_with(relname, '_tranche_')";
                 for row in self.query(sql, &[&Self::table(&to)]).await? {
                     let ending = row.text(0).strip_prefix(&from.name).unwrap_or("_index");
-                    let name = self.free_name(&staging.sibling(row.text(0)), &fitted(&format!("{}{ending}", to.name))).await?;
+                    let name =
+                        self.free_name(&staging.sibling(row.text(0)), &fitted(&format!("{}{ending}", to.name))).await?;
                     self.rename("INDEX", &staging.sibling(row.text(0)), &name).await?;
                 }
             }
             for statement in ddl.finish() {
-                warnings.extend(self.try_optional(&statement).await?.map(|warning| format!("{}: {warning}", draft.spec.to_label)));
+                warnings.extend(
+                    self.try_optional(&statement).await?.map(|warning| format!("{}: {warning}", draft.spec.to_label)),
+                );
             }
         }
         Ok(warnings)
@@ -173,14 +191,23 @@ impl Postgres {
         }
         let mut warnings = Vec::new();
         for column in self.existing(&route.target).await?.unwrap_or_default().definition.columns {
-            let Some(sequence) = native_column(&column).sequence.filter(|_| route.names().any(|name| *name == column.name)) else { continue };
+            let Some(sequence) =
+                native_column(&column).sequence.filter(|_| route.names().any(|name| *name == column.name))
+            else {
+                continue;
+            };
             let (edge, beyond) = if sequence.step > 0 { ("max", ">=") } else { ("min", "<=") };
             let sql = format!(
                 "SELECT setval({}, edge) FROM (SELECT {edge}({})::bigint AS edge FROM {}) copied, {} WHERE edge {beyond} last_value",
-                Self::literal(&sequence.name), Self::quote(&column.name), Self::table(&route.target), sequence.name,
+                Self::literal(&sequence.name),
+                Self::quote(&column.name),
+                Self::table(&route.target),
+                sequence.name,
             );
             let refusal = self.attempt(&sql).await?;
-            warnings.extend(refusal.map(|error| format!("the counter of `{}` was not moved past the rows: {error}", column.name)));
+            warnings.extend(
+                refusal.map(|error| format!("the counter of `{}` was not moved past the rows: {error}", column.name)),
+            );
         }
         Ok(warnings)
     }

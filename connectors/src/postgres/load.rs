@@ -20,7 +20,8 @@ const MESSAGE_BYTES: usize = 128 << 10;
 impl Postgres {
     /// Binary if every column can be. Else text, which the server reads for any type.
     pub fn choose_kinds(&self, draft: &Draft, sources: &[&Column], route: &mut Route) -> Vec<Kind> {
-        let is_same = |source: &Column, sink: &Column| draft.definition.engine == ENGINE && source.type_name == sink.type_name;
+        let is_same =
+            |source: &Column, sink: &Column| draft.definition.engine == ENGINE && source.type_name == sink.type_name;
         let needs_parsing = |source: &Column, sink: &Column| match sink.kind {
             Kind::Interval => !matches!(source.kind, Kind::Interval | Kind::Duration { .. } | Kind::Time { .. }),
             Kind::Verbatim | Kind::List(_) => true,
@@ -35,10 +36,17 @@ impl Postgres {
         // Only text can be shown in the log of skipped rows, and bound to an upsert.
         let as_text = draft.spec.skippable_rows() > 0 && draft.definition.engine == ENGINE
             || route.staging.is_none() && !route.merge_keys.is_empty()
-            || pairs().any(|(source, sink)| if is_same(source, sink) { !is_portable(source) } else { needs_parsing(source, sink) });
+            || pairs().any(
+                |(source, sink)| if is_same(source, sink) { !is_portable(source) } else { needs_parsing(source, sink) },
+            );
         let kinds = pairs().map(|(source, sink)| {
-            let is_simple = matches!(sink.kind, Kind::Boolean | Kind::Int { .. } | Kind::Text { .. } | Kind::Binary { .. } | Kind::Uuid);
-            if needs_parsing(source, sink) && as_text || is_same(source, sink) && (!is_simple || needs_parsing(source, sink)) {
+            let is_simple = matches!(
+                sink.kind,
+                Kind::Boolean | Kind::Int { .. } | Kind::Text { .. } | Kind::Binary { .. } | Kind::Uuid
+            );
+            if needs_parsing(source, sink) && as_text
+                || is_same(source, sink) && (!is_simple || needs_parsing(source, sink))
+            {
                 if as_text { Kind::Verbatim } else { Kind::Native }
             } else {
                 sink.kind.clone()
@@ -52,10 +60,17 @@ impl Postgres {
     pub async fn copy_in(&mut self, load: Load<'_>) -> Result<u64> {
         let Load { route, columns, rows, .. } = load;
         let cells = Cells::of_batch(rows)?;
-        let forms = columns.iter().zip(&route.columns).map(|(column, sink)| Form::new(&column.kind, native_column(sink).base == JSONB));
+        let forms = columns
+            .iter()
+            .zip(&route.columns)
+            .map(|(column, sink)| Form::new(&column.kind, native_column(sink).base == JSONB));
         let forms: Vec<_> = forms.collect();
         let format = if route.as_text { "text" } else { "binary" };
-        let sql = format!("COPY {} ({}) FROM STDIN (FORMAT {format})", Self::table(route.loaded()), Self::list(route.names()));
+        let sql = format!(
+            "COPY {} ({}) FROM STDIN (FORMAT {format})",
+            Self::table(route.loaded()),
+            Self::list(route.names())
+        );
         let mut copy = self.connection.copy_in_raw(&sql).await.map_err(failed)?;
         let mut out = Vec::with_capacity(2 * MESSAGE_BYTES);
         if !route.as_text {
@@ -66,7 +81,10 @@ impl Postgres {
                 text_row(&mut out, &cells, row);
             } else if let Err(index) = binary_row(&mut out, &cells, &forms, row) {
                 copy.abort("a value is out of range").await.map_err(failed)?;
-                return Err(Error::data(format!("column `{}`: the value is past PostgreSQL's range", columns[index].name)));
+                return Err(Error::data(format!(
+                    "column `{}`: the value is past PostgreSQL's range",
+                    columns[index].name
+                )));
             }
             if out.len() >= MESSAGE_BYTES {
                 copy.send(&out[..]).await.map_err(failed)?;
@@ -104,7 +122,10 @@ impl Postgres {
             let texts: Vec<_> = (0..rows.num_rows()).map(|row| encode::input(&cells.get(row))).collect();
             // The server's own refusal would not name the column.
             if texts.iter().flatten().any(|text| text.contains('\0')) {
-                return Err(Error::data(format!("column `{}`: PostgreSQL cannot store the character 0x00", column.name)));
+                return Err(Error::data(format!(
+                    "column `{}`: PostgreSQL cannot store the character 0x00",
+                    column.name
+                )));
             }
             query = query.bind(texts);
         }

@@ -9,14 +9,16 @@ use crate::sql::{Session, join};
 
 impl Postgres {
     pub async fn pour_layers(&mut self, layers: &[Vec<Pour<'_>>]) -> Result<Vec<String>> {
-        let emptied: Vec<_> = layers.iter().flatten().filter(|pour| pour.empties()).map(|pour| &pour.route.target).collect();
+        let emptied: Vec<_> =
+            layers.iter().flatten().filter(|pour| pour.empties()).map(|pour| &pour.route.target).collect();
         // `TRUNCATE` refuses a table that is referred to, and `DELETE` would cascade. So the keys step aside.
         let mut lifted: Vec<(Reference, bool)> = Vec::new();
         for target in &emptied {
             let Some(table) = self.find_table(target).await? else { continue };
             let own = table.foreign_keys.into_iter().map(|reference| (reference, true));
             for (reference, is_own) in own.chain(table.children.into_iter().map(|reference| (reference, false))) {
-                let is_same = |other: &Reference| other.child == reference.child && other.key.name == reference.key.name;
+                let is_same =
+                    |other: &Reference| other.child == reference.child && other.key.name == reference.key.name;
                 match lifted.iter_mut().find(|(other, _)| is_same(other)) {
                     Some((_, child_is_emptied)) => *child_is_emptied |= is_own,
                     None if reference.owned => lifted.push((reference, is_own)),
@@ -25,7 +27,8 @@ impl Postgres {
             }
         }
         for (Reference { child, key, .. }, _) in &lifted {
-            self.execute(&format!("ALTER TABLE {} DROP CONSTRAINT {}", Self::table(child), Self::quote(&key.name))).await?;
+            self.execute(&format!("ALTER TABLE {} DROP CONSTRAINT {}", Self::table(child), Self::quote(&key.name)))
+                .await?;
         }
         if !emptied.is_empty() {
             let truncate = format!("TRUNCATE {}", join(&emptied, ", ", |table| Self::table(table)));
@@ -55,7 +58,8 @@ impl Postgres {
             self.execute(&format!("ANALYZE {}", Self::table(pour.staging))).await?;
         }
         let steps = join(layer.iter().enumerate(), ", ", |(index, pour)| {
-            let update = pour.update::<Self>().map(|update| format!("updated{index} AS ({update}), ")).unwrap_or_default();
+            let update =
+                pour.update::<Self>().map(|update| format!("updated{index} AS ({update}), ")).unwrap_or_default();
             format!("{update}inserted{index} AS ({} RETURNING 1)", insert(pour))
         });
         // A table with rules takes no part in such a statement.
@@ -65,7 +69,8 @@ impl Postgres {
             let inserted = self.execute(&insert(pour)).await.map_err(refused)?;
             pour.check_count(inserted)?;
         } else {
-            let counts = join(0..layer.len(), " UNION ALL ", |index| format!("SELECT {index}, count(*) FROM inserted{index}"));
+            let counts =
+                join(0..layer.len(), " UNION ALL ", |index| format!("SELECT {index}, count(*) FROM inserted{index}"));
             let rows = self.query(&format!("WITH {steps} {counts} ORDER BY 1"), &[]).await.map_err(refused)?;
             layer.iter().zip(&rows).try_for_each(|(pour, row)| pour.check_count(row.number(1).unwrap_or_default()))?;
         }

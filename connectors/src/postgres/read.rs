@@ -57,7 +57,9 @@ fn field(column: &Column, wanted: &Kind) -> (String, Decoder) {
 /// Most keys can be printed here from a field that is read anyway.
 fn key_field(table: &SourceTable, key: &KeyColumn) -> (String, Decoder) {
     match key.column.map(|index| &table.definition.columns[index]) {
-        Some(column) if matches!(column.kind, Kind::Int { .. } | Kind::Text { .. } | Kind::Uuid) => field(column, &column.kind),
+        Some(column) if matches!(column.kind, Kind::Int { .. } | Kind::Text { .. } | Kind::Uuid) => {
+            field(column, &column.kind)
+        }
         _ => (text_form(&key.sql), Decoder::Text),
     }
 }
@@ -85,7 +87,8 @@ impl Shape {
         if table.access.positional {
             shape.fields.push(FINGERPRINT.into());
         }
-        let (key, decoders): (Vec<_>, Vec<_>) = selection.key.iter().filter(|_| paged).map(|key| key_field(table, key)).unzip();
+        let (key, decoders): (Vec<_>, Vec<_>) =
+            selection.key.iter().filter(|_| paged).map(|key| key_field(table, key)).unzip();
         shape.key = share_fields(&mut shape.fields, key.into_iter()).into_iter().zip(decoders).collect();
         shape
     }
@@ -133,7 +136,9 @@ impl Postgres {
             Some(name) => format!("SELECT (NULL::{}).*", Self::table(name)),
             None => format!("SELECT q.* FROM (SELECT) one LEFT JOIN (SELECT * FROM {relation} WHERE false) q ON true"),
         };
-        let types = join(&table.definition.columns, ", ", |column| format!("pg_typeof(_tranche_row.{})::text", Self::quote(&column.name)));
+        let types = join(&table.definition.columns, ", ", |column| {
+            format!("pg_typeof(_tranche_row.{})::text", Self::quote(&column.name))
+        });
         let sql = format!(
             "SELECT FROM {relation} WHERE false; \
              SELECT md5((ARRAY(SELECT json_object_keys(to_json(_tranche_row))) || ARRAY[{types}]::text[])::text) FROM ({row}) _tranche_row"
@@ -152,7 +157,13 @@ impl Postgres {
         })
     }
 
-    pub async fn read_page(&mut self, selection: &Selection<'_, Self>, limit: Option<u64>, snapshot: Option<&str>, out: &mut Batcher) -> Result<(u64, Option<Key>)> {
+    pub async fn read_page(
+        &mut self,
+        selection: &Selection<'_, Self>,
+        limit: Option<u64>,
+        snapshot: Option<&str>,
+        out: &mut Batcher,
+    ) -> Result<(u64, Option<Key>)> {
         let table = selection.table;
         self.begin_reading(snapshot).await?;
         // Binary `COPY` carries no types, so a changed one would be misread.

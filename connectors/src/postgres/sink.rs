@@ -62,7 +62,10 @@ impl Writes for Postgres {
                    ELSE has_any_column_privilege(oid, $2) END)::text FROM pg_class WHERE oid = to_regclass($1)";
         for right in rights {
             if self.value(sql, &[&Self::table(name), right]).await?.as_deref() == Some("false") {
-                return Err(Error::denied(format!("`{}` needs {right} of `{name}`. Grant it to this user", mode.word())));
+                return Err(Error::denied(format!(
+                    "`{}` needs {right} of `{name}`. Grant it to this user",
+                    mode.word()
+                )));
             }
         }
         Ok(())
@@ -113,13 +116,20 @@ impl Writes for Postgres {
         let Some(table) = self.find_table(staging).await? else { return Ok(()) };
         let present = self.definition(staging, &table).await?;
         let alter = format!("ALTER TABLE {}", Self::table(staging));
-        for (column, staged) in route.columns.iter().filter_map(|column| Some((column, present.column(&column.name)?))).collect::<Vec<_>>() {
+        for (column, staged) in
+            route.columns.iter().filter_map(|column| Some((column, present.column(&column.name)?))).collect::<Vec<_>>()
+        {
             let name = Self::quote(&column.name);
             if column.nullable && !staged.nullable {
                 self.execute(&format!("{alter} ALTER {name} DROP NOT NULL")).await?;
             }
             if !plan.target.creates && column.type_name != staged.type_name {
-                self.execute(&format!("{alter} ALTER {name} TYPE {} USING {name}::{}", Self::column_type(column), column.type_name)).await?;
+                self.execute(&format!(
+                    "{alter} ALTER {name} TYPE {} USING {name}::{}",
+                    Self::column_type(column),
+                    column.type_name
+                ))
+                .await?;
             }
         }
         if route.swaps {
@@ -132,7 +142,12 @@ impl Writes for Postgres {
         }
         if let Some(target) = self.find_table(&route.target).await?.filter(|_| plan.spec().skippable_rows() > 0) {
             for (name, sql) in &target.checks {
-                self.attempt(&add_constraint(staging, name, &format!("{} NOT VALID", sql.trim_end_matches(" NOT VALID")))).await?;
+                self.attempt(&add_constraint(
+                    staging,
+                    name,
+                    &format!("{} NOT VALID", sql.trim_end_matches(" NOT VALID")),
+                ))
+                .await?;
             }
         }
         self.commit().await
@@ -159,7 +174,9 @@ impl Writes for Postgres {
     async fn begin(&mut self, tag: &str, range: Option<RangeId>) -> Result<()> {
         let (table, part) = mark(tag, range);
         self.in_transaction = true;
-        let sql = format!("BEGIN; {PINNED}; SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock_shared({table}, {part})");
+        let sql = format!(
+            "BEGIN; {PINNED}; SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock_shared({table}, {part})"
+        );
         self.execute(&sql).await.map(drop)
     }
 

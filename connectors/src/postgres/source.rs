@@ -90,7 +90,9 @@ impl Reads for Postgres {
             ..Described::default()
         };
         if table.hides_rows {
-            described.warnings.push("row-level security is on, so only the rows that this user may see are copied".into());
+            described
+                .warnings
+                .push("row-level security is on, so only the rows that this user may see are copied".into());
         }
         if table.has_heirs && !only {
             // A table's keys do not hold across its heirs.
@@ -145,7 +147,8 @@ impl Reads for Postgres {
         let size = self.size(name, &table.relation).await?;
         if table.access.positional {
             let count = table.rows.div_ceil(rows).clamp(1, size.most_blocks.clamp(1, MAX_PIECES));
-            let highs = (1..count).map(|piece| vec![KeyPart::Text(format!("({},0)", size.most_blocks * piece / count))]);
+            let highs =
+                (1..count).map(|piece| vec![KeyPart::Text(format!("({},0)", size.most_blocks * piece / count))]);
             return Ok(Some(pieces(highs.collect(), table.rows / count, false)));
         }
         let is_whole = bounds.low.is_none() && bounds.high.is_none();
@@ -158,12 +161,19 @@ impl Reads for Postgres {
         Ok(Some(pieces(highs, piece_rows, piece_rows > rows)))
     }
 
-    async fn page(&mut self, selection: &Selection<'_, Self>, limit: Option<u64>, snapshot: Option<&str>, out: &mut Batcher) -> Result<(u64, Option<Key>)> {
+    async fn page(
+        &mut self,
+        selection: &Selection<'_, Self>,
+        limit: Option<u64>,
+        snapshot: Option<&str>,
+        out: &mut Batcher,
+    ) -> Result<(u64, Option<Key>)> {
         self.read_page(selection, limit, snapshot, out).await
     }
 
     async fn fingerprint(&mut self, table: &SourceTable, _lanes: &[Lane]) -> Result<u64> {
-        let sql = Selection::<Self>::new(table, &Bounds::default()).query(&format!("coalesce(sum({FINGERPRINT}), 0)"), None);
+        let sql =
+            Selection::<Self>::new(table, &Bounds::default()).query(&format!("coalesce(sum({FINGERPRINT}), 0)"), None);
         self.begin_reading(None).await?;
         let sum = self.value(&format!("{sql}; COMMIT"), &[]).await?.and_then(|sum| sum.parse::<i128>().ok());
         Ok(sum.ok_or_else(|| Error::failed("the server sent no sum"))? as u64)

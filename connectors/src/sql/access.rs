@@ -1,9 +1,9 @@
 //! Chooses the key by which a table is cut and paged.
 
+use tranche_common::Result;
 use tranche_common::plan::TableSpec;
 use tranche_common::schema::Definition;
 use tranche_common::source::{Access, KeyColumn};
-use tranche_common::Result;
 
 use super::Reads;
 
@@ -26,7 +26,8 @@ pub fn choose<S: Reads>(spec: &TableSpec, definition: &Definition, position: Opt
         });
     }
     // The row's own key breaks the ties, so none is lost at a page's edge.
-    let ties: Vec<_> = row_key.iter().filter(|own| key.iter().all(|split| split.column != own.column)).cloned().collect();
+    let ties: Vec<_> =
+        row_key.iter().filter(|own| key.iter().all(|split| split.column != own.column)).cloned().collect();
     key.extend(ties.into_iter().map(|own| KeyColumn { descending: false, ..own }));
     Ok(Access { key, unique: index.is_some(), null_key: row_key, ..Access::default() })
 }
@@ -35,9 +36,13 @@ pub fn warnings(access: &Access, definition: &Definition) -> Vec<String> {
     let first = access.key.first().and_then(|key| key.column).map(|index| definition.columns[index].name.as_str());
     let mut warnings = Vec::new();
     if access.positional {
-        warnings.push("it has no key, so it is read by position, and copied again if it changes outside one snapshot".into());
+        warnings.push(
+            "it has no key, so it is read by position, and copied again if it changes outside one snapshot".into(),
+        );
     } else if let Some(first) = first.filter(|_| access.index.is_none()) {
-        warnings.push(format!("a row whose `{first}` changes during the run can be missed or doubled, unless the run reads one snapshot"));
+        warnings.push(format!(
+            "a row whose `{first}` changes during the run can be missed or doubled, unless the run reads one snapshot"
+        ));
         let indexes = || definition.primary_key.iter().chain(&definition.indexes);
         if access.unique && !indexes().any(|index| index.columns().next() == Some(first)) {
             warnings.push(format!("no index starts with `{first}`, so every query reads the whole table"));

@@ -8,11 +8,18 @@ use tranche_common::schema::Column;
 pub fn takes_null(draft: &Draft, column: &Column, engine: &str) -> bool {
     let definition = &draft.definition;
     let is_key = definition.primary_key.iter().any(|key| key.columns().any(|name| name == column.name));
-    !is_key && (column.nullable || column.kind.is_dated() && draft.spec.nulls_invalid_dates() && definition.engine != engine)
+    !is_key
+        && (column.nullable
+            || column.kind.is_dated() && draft.spec.nulls_invalid_dates() && definition.engine != engine)
 }
 
 /// Warnings of what the created `columns` lack. `verbatim`: the source's own DDL is used.
-pub fn losses(draft: &Draft, columns: &[Column], verbatim: bool, has_default: impl Iterator<Item = bool>) -> Vec<String> {
+pub fn losses(
+    draft: &Draft,
+    columns: &[Column],
+    verbatim: bool,
+    has_default: impl Iterator<Item = bool>,
+) -> Vec<String> {
     let definition = &draft.definition;
     let mut warnings = Vec::new();
     for ((source, column), has_default) in definition.columns.iter().zip(columns).zip(has_default) {
@@ -20,10 +27,16 @@ pub fn losses(draft: &Draft, columns: &[Column], verbatim: bool, has_default: im
         let lacks_type = matches!(source.kind, Kind::Verbatim | Kind::Interval) && column.type_name != source.type_name;
         let losses = [
             (source.default.is_some() && !has_default, format!("the default of `{name}` is not carried over")),
-            (source.generated && !column.generated, format!("`{name}` arrives with its values, but is no longer computed")),
+            (
+                source.generated && !column.generated,
+                format!("`{name}` arrives with its values, but is no longer computed"),
+            ),
             (source.updates_itself && !column.updates_itself, format!("`{name}` no longer updates itself")),
             (!source.nullable && column.nullable, format!("`{name}` allows NULL, because of `invalidDates`")),
-            (lacks_type && column.type_name != "interval", format!("the sink has no {}, so `{name}` arrives as text", source.type_name)),
+            (
+                lacks_type && column.type_name != "interval",
+                format!("the sink has no {}, so `{name}` arrives as text", source.type_name),
+            ),
         ];
         warnings.extend(losses.into_iter().filter(|(applies, _)| *applies).map(|(_, warning)| warning));
     }
@@ -31,7 +44,10 @@ pub fn losses(draft: &Draft, columns: &[Column], verbatim: bool, has_default: im
         let special = definition.indexes.iter().filter(|index| index.parts.is_empty());
         warnings.extend(special.map(|index| format!("the index `{}` is not carried over", index.name)));
         let local = definition.foreign_keys.iter().filter(|key| key.partition.is_some());
-        warnings.extend(local.map(|key| format!("the foreign key `{}` is on one partition only, and is not carried over", key.name)));
+        warnings
+            .extend(local.map(|key| {
+                format!("the foreign key `{}` is on one partition only, and is not carried over", key.name)
+            }));
         warnings.extend((definition.checks > 0).then(|| "its CHECK constraints are not carried over".to_owned()));
     }
     warnings

@@ -13,9 +13,11 @@ pub fn parse(sql: &str) -> Option<DefaultValue> {
     if lower == "null" || lower.starts_with("null::") {
         return None;
     }
-    let is_cast = |rest: &str| rest.starts_with("::") && rest.chars().all(|c| c.is_alphanumeric() || ":_ .\"(),".contains(c));
+    let is_cast =
+        |rest: &str| rest.starts_with("::") && rest.chars().all(|c| c.is_alphanumeric() || ":_ .\"(),".contains(c));
     let string = bare.strip_prefix('\'').and_then(|rest| rest.rsplit_once('\''));
-    let string = string.filter(|(text, rest)| !text.replace("''", "").contains('\'') && (rest.is_empty() || is_cast(rest)));
+    let string =
+        string.filter(|(text, rest)| !text.replace("''", "").contains('\'') && (rest.is_empty() || is_cast(rest)));
     let bits = lower.strip_prefix("b'").and_then(|bits| u64::from_str_radix(bits.strip_suffix('\'')?, 2).ok());
     let function = lower.trim_end_matches(|c: char| c.is_ascii_digit() || "()".contains(c));
     Some(match (string, bits, function) {
@@ -38,8 +40,6 @@ pub fn constant(text: &str, source: &Column, kind: &Kind) -> Option<Value<'stati
     let value = Value::Text(text.as_bytes().to_vec().into()).convert(&source.kind, Rounding::Allow)?;
     value.convert(kind, Rounding::Refuse).filter(|value| !matches!(value, Value::InvalidDate(_)))
 }
-
-
 
 #[cfg(test)]
 mod tests {

@@ -68,7 +68,11 @@ pub fn own_table(draft: &Draft, purpose: &str) -> TableName {
 
 pub async fn design<S: Writes>(session: &mut S, draft: &Draft) -> Result<Target> {
     let (name, mode) = (&draft.spec.to, draft.spec.mode());
-    let mut target = Target { place: format!("{} {name}", session.database_id().await?), batch_rows: BATCH_ROWS, ..Target::default() };
+    let mut target = Target {
+        place: format!("{} {name}", session.database_id().await?),
+        batch_rows: BATCH_ROWS,
+        ..Target::default()
+    };
     let existing = session.existing(name).await?;
     if let Some(existing) = &existing {
         check_existing(draft, existing)?;
@@ -85,8 +89,13 @@ pub async fn design<S: Writes>(session: &mut S, draft: &Draft) -> Result<Target>
     target.creates = kept.is_none();
     let has_hooks = !draft.spec.before().is_empty() || !draft.spec.entry.after.is_empty();
     let refusal = session.refusal_to_create(name).await?;
-    if let Some(refusal) = refusal.clone().filter(|_| mode != Mode::MergeDirect || draft.is_staged() || target.creates || has_hooks) {
-        let error = Error::denied(format!("`{}` needs to create tables beside its target, for staging and receipts", mode.word()));
+    if let Some(refusal) =
+        refusal.clone().filter(|_| mode != Mode::MergeDirect || draft.is_staged() || target.creates || has_hooks)
+    {
+        let error = Error::denied(format!(
+            "`{}` needs to create tables beside its target, for staging and receipts",
+            mode.word()
+        ));
         return Err(error.advise(format!("{refusal}, or use `mode: merge_direct` into an existing table")));
     }
     let mut route = Route {
@@ -106,7 +115,9 @@ pub async fn design<S: Writes>(session: &mut S, draft: &Draft) -> Result<Target>
         return Err(Error::invalid(format!("none of its columns can be written to `{}`", draft.spec.to_label)));
     }
     let key = definition.primary_key.iter().flat_map(|key| key.columns()).map(str::to_owned);
-    route.primary_key = Some(key.collect::<Vec<_>>()).filter(|key| key.iter().all(|part| route.names().any(|name| name == part))).unwrap_or_default();
+    route.primary_key = Some(key.collect::<Vec<_>>())
+        .filter(|key| key.iter().all(|part| route.names().any(|name| name == part)))
+        .unwrap_or_default();
     if mode.is_merge() {
         route.merge_keys = merge_keys(draft, &definition, &route, target.creates)?;
         let indexes = definition.primary_key.iter().chain(&definition.indexes);
@@ -140,12 +151,16 @@ fn check_existing(draft: &Draft, existing: &Existing) -> Result<()> {
         return Err(Error::invalid(format!("the target `{name}` is not a table. Name another with `to`")));
     }
     if mode == Mode::Replace && !existing.views.is_empty() {
-        let error = Error::invalid(format!("`replace` would drop the views on `{name}`: {}", existing.views.join(", ")));
+        let error =
+            Error::invalid(format!("`replace` would drop the views on `{name}`: {}", existing.views.join(", ")));
         return Err(error.advise("Use `mode: truncate_insert`, which keeps them"));
     }
     match &existing.without_rollback {
-        Some(engine) if !matches!(mode, Mode::Replace | Mode::MergeDirect) || draft.must_stage && mode != Mode::Replace => {
-            let error = Error::invalid(format!("`{}` needs to roll back, and the {engine} table `{name}` cannot", mode.word()));
+        Some(engine)
+            if !matches!(mode, Mode::Replace | Mode::MergeDirect) || draft.must_stage && mode != Mode::Replace =>
+        {
+            let error =
+                Error::invalid(format!("`{}` needs to roll back, and the {engine} table `{name}` cannot", mode.word()));
             Err(error.advise("Convert it to InnoDB, or use `replace` or `merge_direct`"))
         }
         _ => Ok(()),
@@ -153,7 +168,12 @@ fn check_existing(draft: &Draft, existing: &Existing) -> Result<()> {
 }
 
 /// Fills the route's columns, and gives the draft's column for each.
-async fn match_columns<S: Writes>(session: &mut S, draft: &Draft, sink: &Definition, route: &mut Route) -> Result<Vec<usize>> {
+async fn match_columns<S: Writes>(
+    session: &mut S,
+    draft: &Draft,
+    sink: &Definition,
+    route: &mut Route,
+) -> Result<Vec<usize>> {
     let mut feeds = Vec::new();
     for (feed, source) in draft.definition.columns.iter().enumerate() {
         let found = position_of(&source.name, sink.columns.iter().map(|column| column.name.as_str()));
@@ -162,17 +182,26 @@ async fn match_columns<S: Writes>(session: &mut S, draft: &Draft, sink: &Definit
             (None, NewColumns::Ignore) => continue,
             (None, NewColumns::Add) => {
                 // The rows that are there already have no value for it.
-                let plain = Column { nullable: true, generated: false, counter: false, ..session.new_columns(draft).await?.swap_remove(feed) };
+                let plain = Column {
+                    nullable: true,
+                    generated: false,
+                    counter: false,
+                    ..session.new_columns(draft).await?.swap_remove(feed)
+                };
                 route.additions.push(plain.clone());
                 plain
             }
             (None, _) => {
-                let error = Error::data(format!("the target `{}` has no column `{}`", draft.spec.to_label, source.name));
+                let error =
+                    Error::data(format!("the target `{}` has no column `{}`", draft.spec.to_label, source.name));
                 return Err(error.advise("Set `newColumns` to `add` or `ignore`, or `rename` the column"));
             }
         };
         if route.names().any(|name| *name == column.name) {
-            return Err(Error::invalid(format!("two columns would land in `{}`. Use `rename` or `exclude`", column.name)));
+            return Err(Error::invalid(format!(
+                "two columns would land in `{}`. Use `rename` or `exclude`",
+                column.name
+            )));
         }
         if !column.generated {
             route.columns.push(column);
@@ -183,13 +212,17 @@ async fn match_columns<S: Writes>(session: &mut S, draft: &Draft, sink: &Definit
 }
 
 fn merge_keys(draft: &Draft, sink: &Definition, route: &Route, creates: bool) -> Result<Vec<String>> {
-    let named = draft.spec.entry.merge_keys.iter().map(|name| Ok(sink.columns[sink.find(name, "mergeKeys")?].name.clone()));
+    let named =
+        draft.spec.entry.merge_keys.iter().map(|name| Ok(sink.columns[sink.find(name, "mergeKeys")?].name.clone()));
     let mut keys = named.collect::<Result<Vec<_>>>()?;
     if keys.is_empty() {
         keys.clone_from(&route.primary_key);
     }
     if keys.is_empty() {
-        let error = Error::invalid(format!("`{}` has no primary key among the copied columns to merge by", draft.spec.to_label));
+        let error = Error::invalid(format!(
+            "`{}` has no primary key among the copied columns to merge by",
+            draft.spec.to_label
+        ));
         return Err(error.advise("Name the columns with `mergeKeys`"));
     }
     if let Some(key) = keys.iter().find(|key| !route.names().any(|name| name == *key)) {
@@ -197,7 +230,8 @@ fn merge_keys(draft: &Draft, sink: &Definition, route: &Route, creates: bool) ->
     }
     if !draft.is_staged() && !sink.unique_keys().any(|index| index.is_on(&keys)) {
         let table = if creates { "source" } else { "target" };
-        let error = Error::invalid(format!("`merge_direct` needs a unique index on {} in the {table}", keys.join(", ")));
+        let error =
+            Error::invalid(format!("`merge_direct` needs a unique index on {} in the {table}", keys.join(", ")));
         return Err(error.advise("Add one, or use `mode: merge`"));
     }
     Ok(keys)

@@ -16,10 +16,12 @@ pub async fn run_within<S: Writes>(session: &mut S, receipts: &Receipts, id: i64
         Some(DONE) => return Ok(()),
         Some(_) => {
             let table = &receipts.table;
-            return Err(Error::failed(format!("`{sql}` was cut off, and whether it took effect is unknown")).advise(format!(
-                "If it did, run UPDATE {table} SET progress = '{DONE}' WHERE id = {id}. \
+            return Err(Error::failed(format!("`{sql}` was cut off, and whether it took effect is unknown")).advise(
+                format!(
+                    "If it did, run UPDATE {table} SET progress = '{DONE}' WHERE id = {id}. \
                  If not, run DELETE FROM {table} WHERE id = {id}"
-            )));
+                ),
+            ));
         }
     }
     if let Err(error) = session.run_users_sql(sql).await {
@@ -36,7 +38,13 @@ pub async fn run_within<S: Writes>(session: &mut S, receipts: &Receipts, id: i64
 }
 
 /// Runs each statement in a transaction of its own, or in none if the server refuses it there.
-pub async fn run_apart<S: Writes>(session: &mut S, receipts: &Receipts, tag: &str, first: i64, statements: &[String]) -> Result<()> {
+pub async fn run_apart<S: Writes>(
+    session: &mut S,
+    receipts: &Receipts,
+    tag: &str,
+    first: i64,
+    statements: &[String],
+) -> Result<()> {
     for (id, sql) in (0..).map(|index| first - index).zip(statements) {
         session.begin(tag, None).await?;
         match run_within(session, receipts, id, sql).await {

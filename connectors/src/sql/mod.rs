@@ -36,7 +36,10 @@ pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub const OWN_PREFIX: &str = "_tranche_";
 
 pub fn store<S: Reads + Writes>(address: Address) -> Store {
-    Store { source: Arc::new(source::SqlSource::<S>::new(address.clone())), sink: Arc::new(sink::SqlSink::<S>::new(address)) }
+    Store {
+        source: Arc::new(source::SqlSource::<S>::new(address.clone())),
+        sink: Arc::new(sink::SqlSink::<S>::new(address)),
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -119,9 +122,12 @@ pub trait Session: Send + Sized + 'static {
 
     /// Without the key's name and timing.
     fn foreign_key(key: &ForeignKey) -> String {
-        let (columns, parent, parent_columns) = (Self::list(&key.columns), Self::table(&key.parent), Self::list(&key.parent_columns));
+        let (columns, parent, parent_columns) =
+            (Self::list(&key.columns), Self::table(&key.parent), Self::list(&key.parent_columns));
         let ForeignKey { on_delete, on_update, .. } = key;
-        format!("FOREIGN KEY ({columns}) REFERENCES {parent} ({parent_columns}) ON DELETE {on_delete} ON UPDATE {on_update}")
+        format!(
+            "FOREIGN KEY ({columns}) REFERENCES {parent} ({parent_columns}) ON DELETE {on_delete} ON UPDATE {on_update}"
+        )
     }
 }
 
@@ -135,7 +141,10 @@ pub fn native<T: DeserializeOwned>(value: &Option<serde_json::Value>) -> Option<
 }
 
 /// Tries each host of the URL in turn, as the databases' own clients do.
-pub async fn first_host<T, F: Future<Output = Result<T>>>(address: &Address, connect: impl Fn(String, Option<u16>) -> F) -> Result<T> {
+pub async fn first_host<T, F: Future<Output = Result<T>>>(
+    address: &Address,
+    connect: impl Fn(String, Option<u16>) -> F,
+) -> Result<T> {
     let timeout = address.options.iter().find(|(key, _)| key.replace('-', "_") == "connect_timeout");
     let timeout = timeout.and_then(|(_, seconds)| seconds.parse().ok()).filter(|seconds| *seconds > 0);
     let timeout = timeout.map_or(CONNECT_TIMEOUT, Duration::from_secs);

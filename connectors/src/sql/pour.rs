@@ -37,13 +37,17 @@ impl Pour<'_> {
     pub fn update<S: Session>(&self) -> Option<String> {
         let assignments = join(self.changed(), ", ", |name| format!("{0} = s.{0}", S::quote(name)));
         let (target, staging) = (S::table(&self.route.target), S::table(self.staging));
-        let update = format!("UPDATE {target} AS t SET {assignments} FROM {staging} AS s WHERE {}", self.keys_match::<S>());
+        let update =
+            format!("UPDATE {target} AS t SET {assignments} FROM {staging} AS s WHERE {}", self.keys_match::<S>());
         (!assignments.is_empty()).then_some(update)
     }
 
     pub fn insert<S: Session>(&self, overriding: &str) -> String {
         let (target, columns) = (S::table(&self.route.target), S::list(self.route.names()));
-        let insert = format!("INSERT INTO {target} ({columns}) {overriding} SELECT {columns} FROM {} AS s", S::table(self.staging));
+        let insert = format!(
+            "INSERT INTO {target} ({columns}) {overriding} SELECT {columns} FROM {} AS s",
+            S::table(self.staging)
+        );
         match self.route.merge_keys[..] {
             [] => insert,
             _ => format!("{insert} WHERE NOT EXISTS (SELECT 1 FROM {target} AS t WHERE {})", self.keys_match::<S>()),
@@ -63,7 +67,9 @@ impl Pour<'_> {
 pub fn refused(label: &str, error: Error) -> Error {
     let error = error.context(format!("the rows cannot be published into {label}"));
     match error.kind {
-        ErrorKind::Data => error.advise("It is as it was. Mend it, or start again with `--restart` and another `mode` or `where`"),
+        ErrorKind::Data => {
+            error.advise("It is as it was. Mend it, or start again with `--restart` and another `mode` or `where`")
+        }
         _ => error,
     }
 }
@@ -85,7 +91,9 @@ pub async fn has_orphans<S: Session>(session: &mut S, child: &TableName, key: &F
     let pairs = key.columns.iter().zip(&key.parent_columns);
     let matches = join(pairs, " AND ", |(own, parent)| format!("p.{} = c.{}", S::quote(parent), S::quote(own)));
     let (child, parent) = (S::table(child), S::table(&key.parent));
-    let sql = format!("SELECT 1 FROM {child} AS c WHERE {filled} AND NOT EXISTS (SELECT 1 FROM {parent} AS p WHERE {matches}) LIMIT 1");
+    let sql = format!(
+        "SELECT 1 FROM {child} AS c WHERE {filled} AND NOT EXISTS (SELECT 1 FROM {parent} AS p WHERE {matches}) LIMIT 1"
+    );
     Ok(session.value(&sql, &[]).await?.is_some())
 }
 
@@ -117,7 +125,8 @@ pub async fn check_foreign_keys<S: Writes>(session: &mut S, pours: &[&Pour<'_>])
             }
         }
         for (child, key) in existing.children.iter().filter(|(child, _)| !emptied(child)) {
-            let may_lose_parents = pour.empties() || pour.changed().iter().any(|name| key.parent_columns.contains(name));
+            let may_lose_parents =
+                pour.empties() || pour.changed().iter().any(|name| key.parent_columns.contains(name));
             if may_lose_parents && has_orphans(session, child, key).await? {
                 return Err(would_orphan(child, key));
             }

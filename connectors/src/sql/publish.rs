@@ -46,7 +46,14 @@ pub async fn publish<S: Writes>(session: &mut S, layers: &[Vec<Delivery>]) -> Re
                 session.begin(&draft.tag, None).await?;
             }
             let expected = draft.spec.counts_rows().then(|| table.written());
-            pours[layer].push(Pour { route, staging, receipts, mode: draft.spec.mode(), label: &draft.spec.to_label, expected });
+            pours[layer].push(Pour {
+                route,
+                staging,
+                receipts,
+                mode: draft.spec.mode(),
+                label: &draft.spec.to_label,
+                expected,
+            });
         }
     }
     let mut warnings = Vec::new();
@@ -67,7 +74,9 @@ pub async fn publish<S: Writes>(session: &mut S, layers: &[Vec<Delivery>]) -> Re
     crash::point("publish-swapped");
     for (_, table, route) in &tables {
         let label = &table.plan.spec().to_label;
-        warnings.extend(session.complete(&table.plan, route).await?.into_iter().map(|warning| format!("{label}: {warning}")));
+        warnings.extend(
+            session.complete(&table.plan, route).await?.into_iter().map(|warning| format!("{label}: {warning}")),
+        );
     }
     session.commit().await?;
     Ok(Published::Done { warnings })

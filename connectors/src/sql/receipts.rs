@@ -58,14 +58,16 @@ impl Receipts {
     }
 
     pub async fn update<S: Session>(&self, session: &mut S, id: i64, epoch: u64, note: &str) -> Result<()> {
-        let sql = format!("UPDATE {} SET progress = {} WHERE id = {id} AND epoch = {epoch}", self.table, S::literal(note));
+        let sql =
+            format!("UPDATE {} SET progress = {} WHERE id = {id} AND epoch = {epoch}", self.table, S::literal(note));
         if session.execute(&sql).await? == 1 { Ok(()) } else { Err(shut_out()) }
     }
 
     /// The ranges whose receipts show less than the coordinator was told.
     pub async fn lost<S: Session>(&self, session: &mut S, table: &Delivery) -> Result<Vec<RangeId>> {
         let rows = session.query(&format!("SELECT id, progress FROM {} WHERE id >= 0", self.table), &[]).await?;
-        let receipts = rows.iter().map(|row| Ok((row.number(0).unwrap_or_default(), serde_json::from_str(row.text(1))?)));
+        let receipts =
+            rows.iter().map(|row| Ok((row.number(0).unwrap_or_default(), serde_json::from_str(row.text(1))?)));
         let receipts: std::collections::HashMap<u64, Progress> = receipts.collect::<Result<_>>()?;
         let is_whole = |range: RangeId, told: &Progress| match receipts.get(&range.into()) {
             Some(receipt) => receipt.end.is_some() && receipt.read == told.read,

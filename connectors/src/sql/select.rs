@@ -46,7 +46,8 @@ impl<'a, S: Reads> Selection<'a, S> {
             (false, false) => "<",
             (false, true) => "<=",
         };
-        let mut operand = |column: &KeyColumn, part: &KeyPart| S::operand(self.table, column, part, &mut self.parameters);
+        let mut operand =
+            |column: &KeyColumn, part: &KeyPart| S::operand(self.table, column, part, &mut self.parameters);
         if let [(first, _), _, ..] = parts[..]
             && S::COMPARES_ROWS
             && parts.iter().all(|(column, _)| column.descending == first.descending)
@@ -73,7 +74,6 @@ impl<'a, S: Reads> Selection<'a, S> {
         format!("{leading}({alternatives})")
     }
 
-    
     pub fn order(&self, backwards: bool) -> String {
         let direction = |column: &KeyColumn| if column.descending != backwards { " DESC" } else { "" };
         format!("ORDER BY {}", join(self.key, ", ", |column| format!("{}{}", column.sql, direction(column))))
@@ -81,7 +81,9 @@ impl<'a, S: Reads> Selection<'a, S> {
 
     /// The key's parts under numbered names, each in its exact form.
     pub fn key_fields(&self) -> String {
-        join(self.key.iter().enumerate(), ", ", |(index, column)| format!("{} AS _tranche_k{index}", S::key_field(self.table, column)))
+        join(self.key.iter().enumerate(), ", ", |(index, column)| {
+            format!("{} AS _tranche_k{index}", S::key_field(self.table, column))
+        })
     }
 
     /// With a `limit` the rows are in key order.

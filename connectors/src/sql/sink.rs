@@ -172,7 +172,8 @@ impl<S: Writes> Sink for SqlSink<S> {
         let mut session = self.pool.get(Intent::Look).await?;
         let abilities = session.abilities().await?;
         self.pool.put(session);
-        let modes = [Mode::Insert, Mode::InsertDirect, Mode::TruncateInsert, Mode::Replace, Mode::Merge, Mode::MergeDirect];
+        let modes =
+            [Mode::Insert, Mode::InsertDirect, Mode::TruncateInsert, Mode::Replace, Mode::Merge, Mode::MergeDirect];
         Ok(Abilities { modes: modes.into(), ..abilities })
     }
 
@@ -220,7 +221,9 @@ impl<S: Writes> Sink for SqlSink<S> {
             }
         }
         match (&route.staging, &receipts) {
-            (Some(staging), _) if resumed || draft.spec.skippable_rows() > 0 => session.refit(&plan, &route, staging).await?,
+            (Some(staging), _) if resumed || draft.spec.skippable_rows() > 0 => {
+                session.refit(&plan, &route, staging).await?
+            }
             (None, Some(receipts)) if !draft.spec.before().is_empty() => {
                 hooks::run_apart(&mut session, receipts, &draft.tag, FIRST_BEFORE, draft.spec.before()).await?;
                 return Ok(plan.target);
@@ -270,13 +273,23 @@ impl<S: Writes> Sink for SqlSink<S> {
             Hook::AfterTable(plan) => {
                 let (mut session, _) = self.take_over(plan).await?;
                 let receipts = Receipts::new::<S>(&own_table(&plan.draft, "receipts"));
-                return hooks::run_apart(&mut session, &receipts, &plan.draft.tag, FIRST_AFTER, &plan.spec().entry.after).await;
+                return hooks::run_apart(
+                    &mut session,
+                    &receipts,
+                    &plan.draft.tag,
+                    FIRST_AFTER,
+                    &plan.spec().entry.after,
+                )
+                .await;
             }
         };
         let mut session = self.pool.get(Intent::Write).await?;
         session.evict(&digest(run), None, None).await?;
         let receipts = Receipts::new::<S>(&self.run_receipts(&mut session, run).await?);
-        receipts.create(&mut session, true).await.map_err(|error| error.context("`before` and `after` need a table for their receipts"))?;
+        receipts
+            .create(&mut session, true)
+            .await
+            .map_err(|error| error.context("`before` and `after` need a table for their receipts"))?;
         hooks::run_apart(&mut session, &receipts, &digest(run), first, statements).await
     }
 
@@ -284,7 +297,9 @@ impl<S: Writes> Sink for SqlSink<S> {
         let (mut session, route) = self.take_over(&table.plan).await?;
         if route.receipts.is_some() {
             for purpose in ["receipts", "rows", "new", "old"] {
-                session.execute(&format!("DROP TABLE IF EXISTS {}", S::table(&own_table(&table.plan.draft, purpose)))).await?;
+                session
+                    .execute(&format!("DROP TABLE IF EXISTS {}", S::table(&own_table(&table.plan.draft, purpose))))
+                    .await?;
                 crash::point("clean-up");
             }
         }

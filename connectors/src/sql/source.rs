@@ -17,7 +17,10 @@ use super::select::{Selection, query_readings};
 use super::{Intent, Pool, Session, access, join, split};
 
 pub enum Subject<'a> {
-    Table { name: &'a TableName, only: bool },
+    Table {
+        name: &'a TableName,
+        only: bool,
+    },
     /// A query in brackets, with an alias.
     Query(&'a str),
 }
@@ -77,7 +80,13 @@ pub trait Reads: Session {
 
     /// Reads one query into `out`, sending each full batch and the last. With a `limit`, batches carry cursors.
     /// Gives the number of rows and the last one's key.
-    async fn page(&mut self, selection: &Selection<'_, Self>, limit: Option<u64>, snapshot: Option<&str>, out: &mut Batcher) -> Result<(u64, Option<Key>)>;
+    async fn page(
+        &mut self,
+        selection: &Selection<'_, Self>,
+        limit: Option<u64>,
+        snapshot: Option<&str>,
+        out: &mut Batcher,
+    ) -> Result<(u64, Option<Key>)>;
 
     async fn fingerprint(&mut self, _table: &SourceTable, _lanes: &[Lane]) -> Result<u64> {
         Err(Error::failed("this source reads no table by position"))
@@ -147,7 +156,12 @@ impl<S: Reads> SqlSource<S> {
     }
 }
 
-async fn read_pages<S: Reads>(session: &mut S, read: &Read<'_>, snapshot: Option<&str>, out: &mut Batcher) -> Result<Ending> {
+async fn read_pages<S: Reads>(
+    session: &mut S,
+    read: &Read<'_>,
+    snapshot: Option<&str>,
+    out: &mut Batcher,
+) -> Result<Ending> {
     let (_, unique) = read.table.access.key_within(&read.bounds);
     let (mut rest, mut allowance) = (read.bounds.clone(), read.most_rows.max(1));
     loop {
@@ -166,7 +180,11 @@ async fn read_pages<S: Reads>(session: &mut S, read: &Read<'_>, snapshot: Option
 
 /// SQL that the server took when the table was inspected, and now calls wrong, shows a change.
 fn as_change(error: Error) -> Error {
-    if error.kind == ErrorKind::Invalid { Error::changed(format!("it was altered during the run: {error}")) } else { error }
+    if error.kind == ErrorKind::Invalid {
+        Error::changed(format!("it was altered during the run: {error}"))
+    } else {
+        error
+    }
 }
 
 #[async_trait]
@@ -209,7 +227,8 @@ impl<S: Reads> Source for SqlSource<S> {
             ..SourceTable::default()
         };
         // Only the chosen columns, since the account may have the right to no others.
-        let named = |names: &[String], column: &Column| position_of(&column.name, names.iter().map(String::as_str)).is_some();
+        let named =
+            |names: &[String], column: &Column| position_of(&column.name, names.iter().map(String::as_str)).is_some();
         let chosen = table.definition.columns.iter().filter(|column| {
             (spec.entry.columns.is_empty() || named(&spec.entry.columns, column)) && !named(&spec.entry.exclude, column)
         });
@@ -218,7 +237,9 @@ impl<S: Reads> Source for SqlSource<S> {
         let query = format!("SELECT {fields}1 FROM {} {filter}", table.relation);
         table.rows = session.estimate(&table, &query).await.map_err(|error| match error.kind {
             ErrorKind::Denied => cannot_read(error),
-            ErrorKind::Invalid | ErrorKind::Data if table.filter.is_some() => Error::invalid(format!("the `where` cannot be run: {error}")),
+            ErrorKind::Invalid | ErrorKind::Data if table.filter.is_some() => {
+                Error::invalid(format!("the `where` cannot be run: {error}"))
+            }
             _ => error,
         })?;
         table.marks = Reads::marks(&mut session, &table).await?;

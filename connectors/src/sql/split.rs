@@ -18,7 +18,12 @@ pub fn pieces(mut highs: Vec<Key>, rows: u64, again: bool) -> Vec<Cut> {
 }
 
 /// Takes every `step`th key of `relation`, which is the table or a sample of it.
-pub async fn every_nth<S: Reads>(session: &mut S, selection: &Selection<'_, S>, relation: &str, step: u64) -> Result<Vec<Key>> {
+pub async fn every_nth<S: Reads>(
+    session: &mut S,
+    selection: &Selection<'_, S>,
+    relation: &str,
+    step: u64,
+) -> Result<Vec<Key>> {
     let names = join(0..selection.key.len(), ", ", |index| format!("_tranche_k{index}"));
     let sql = format!(
         "SELECT {names} FROM (SELECT {}, ROW_NUMBER() OVER ({}) AS _tranche_n FROM {relation} {}) numbered \
@@ -31,7 +36,12 @@ pub async fn every_nth<S: Reads>(session: &mut S, selection: &Selection<'_, S>, 
 }
 
 /// For a key that no index orders: one pass numbers all rows.
-pub async fn by_numbering<S: Reads>(session: &mut S, table: &SourceTable, bounds: &Bounds, rows: u64) -> Result<Vec<Cut>> {
+pub async fn by_numbering<S: Reads>(
+    session: &mut S,
+    table: &SourceTable,
+    bounds: &Bounds,
+    rows: u64,
+) -> Result<Vec<Cut>> {
     let highs = every_nth(session, &Selection::new(table, bounds), &table.relation, rows).await?;
     let is_cut_short = highs.len() as u64 == MAX_PIECES;
     let mut cuts = pieces(highs, rows, false);
@@ -40,7 +50,12 @@ pub async fn by_numbering<S: Reads>(session: &mut S, table: &SourceTable, bounds
 }
 
 /// Steps along the key's index for a few ranges, and leaves the rest to be cut again.
-pub async fn by_walking<S: Reads>(session: &mut S, table: &SourceTable, bounds: &Bounds, rows: u64) -> Result<Vec<Cut>> {
+pub async fn by_walking<S: Reads>(
+    session: &mut S,
+    table: &SourceTable,
+    bounds: &Bounds,
+    rows: u64,
+) -> Result<Vec<Cut>> {
     let mut rest = bounds.clone();
     let mut cuts = Vec::new();
     while cuts.len() < STEPS_IN_A_WALK {

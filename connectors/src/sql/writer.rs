@@ -59,9 +59,15 @@ impl<S: Writes> Writer for SqlWriter<S> {
         if !is_first {
             session.execute("RELEASE SAVEPOINT batch; SAVEPOINT batch").await?;
         }
-        let load = Load { route: &self.route, columns: &self.plan.target.columns, rows: &rows, sources: &self.plan.draft.definition.columns };
+        let load = Load {
+            route: &self.route,
+            columns: &self.plan.target.columns,
+            rows: &rows,
+            sources: &self.plan.draft.definition.columns,
+        };
         let merges = self.route.staging.is_none() && !self.route.merge_keys.is_empty();
-        let outcome = if merges { session.upsert(load).await.map(|()| rows.num_rows() as u64) } else { session.load(load).await };
+        let outcome =
+            if merges { session.upsert(load).await.map(|()| rows.num_rows() as u64) } else { session.load(load).await };
         if outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Data) {
             session.execute("ROLLBACK TO SAVEPOINT batch").await?;
         }
@@ -77,7 +83,9 @@ impl<S: Writes> Writer for SqlWriter<S> {
         let mut session = self.transaction().await?;
         if let Some(receipts) = &self.route.receipts {
             let Attempt { range, epoch, .. } = self.attempt;
-            Receipts::new::<S>(receipts).update(&mut session, range.into(), epoch, &serde_json::to_string(progress)?).await?;
+            Receipts::new::<S>(receipts)
+                .update(&mut session, range.into(), epoch, &serde_json::to_string(progress)?)
+                .await?;
         }
         crash::point("before-commit");
         session.commit().await?;

@@ -51,8 +51,13 @@ impl Sqlite {
         let Some(facts) = self.query(sql, &[&name.name]).await?.pop() else { return Ok(None) };
         let sql = "SELECT name, type, `notnull`, dflt_value, pk, hidden FROM pragma_table_xinfo(?) WHERE hidden <> 1 ORDER BY cid";
         let rows = self.query(sql, &[&name.name]).await?;
-        let mut definition = Definition { engine: ENGINE.into(), columns: rows.iter().map(column).collect(), ..Definition::default() };
-        let mut native = body(facts.text(2)).filter(|_| facts.text(0) == "table").map(|body| NativeTable { body: body.into(), indexes: Vec::new(), parents: Vec::new() });
+        let mut definition =
+            Definition { engine: ENGINE.into(), columns: rows.iter().map(column).collect(), ..Definition::default() };
+        let mut native = body(facts.text(2)).filter(|_| facts.text(0) == "table").map(|body| NativeTable {
+            body: body.into(),
+            indexes: Vec::new(),
+            parents: Vec::new(),
+        });
         let sql = "SELECT l.name, `unique`, origin, partial, sql FROM pragma_index_list(?) l LEFT JOIN sqlite_schema s ON s.name = l.name ORDER BY 1";
         for row in self.query(sql, &[&name.name]).await? {
             let index = self.read_index(&row).await?;
@@ -62,7 +67,8 @@ impl Sqlite {
             if row.text(2) == "pk" { definition.primary_key = Some(index) } else { definition.indexes.push(index) }
         }
         // A primary key with no index of its own is the rowid.
-        if let Some(index) = rows.iter().position(|row| row.text(4) == "1").filter(|_| definition.primary_key.is_none()) {
+        if let Some(index) = rows.iter().position(|row| row.text(4) == "1").filter(|_| definition.primary_key.is_none())
+        {
             let column = &mut definition.columns[index];
             (column.nullable, column.counter) = (false, true);
             let parts = vec![IndexPart { column: column.name.clone(), descending: false }];
@@ -75,12 +81,17 @@ impl Sqlite {
         }
         definition.native = native.map(serde_json::to_value).transpose()?;
         let is_free = |alias: &&str| definition.columns.iter().all(|column| !column.name.eq_ignore_ascii_case(alias));
-        let rowid = ["rowid", "_rowid_", "oid"].into_iter().find(is_free).filter(|_| facts.text(0) == "table" && facts.text(1) == "0");
+        let rowid = ["rowid", "_rowid_", "oid"]
+            .into_iter()
+            .find(is_free)
+            .filter(|_| facts.text(0) == "table" && facts.text(1) == "0");
         Ok(Some(Table { definition, is_view: facts.text(0) == "view", rowid }))
     }
 
     async fn read_index(&mut self, row: &Row) -> Result<Index> {
-        let parts = self.query("SELECT name, `desc`, coll FROM pragma_index_xinfo(?) WHERE `key` ORDER BY seqno", &[row.text(0)]).await?;
+        let parts = self
+            .query("SELECT name, `desc`, coll FROM pragma_index_xinfo(?) WHERE `key` ORDER BY seqno", &[row.text(0)])
+            .await?;
         let is_general = row.text(3) == "0" && parts.iter().all(|part| part.optional(0).is_some());
         let general = parts.iter().filter(|_| is_general);
         let name = match row.text(0).strip_prefix("sqlite_autoindex_") {
@@ -90,7 +101,9 @@ impl Sqlite {
         Ok(Index {
             name,
             unique: row.text(1) == "1",
-            parts: general.map(|part| IndexPart { column: part.text(0).to_owned(), descending: part.text(1) == "1" }).collect(),
+            parts: general
+                .map(|part| IndexPart { column: part.text(0).to_owned(), descending: part.text(1) == "1" })
+                .collect(),
             // Keys are always compared byte by byte, so an index in another order is of no use.
             plain: is_general && parts.iter().all(|part| part.text(2).eq_ignore_ascii_case("BINARY")),
         })
@@ -122,8 +135,12 @@ impl Sqlite {
         let sql = AssertSqlSafe(format!("SELECT * FROM {relation}")).into_sql_str();
         let statement = self.connection.prepare(sql).await.map_err(failed)?;
         let columns = statement.columns().iter().map(|found| {
-            let declared = Some(sqlx::TypeInfo::name(found.type_info())).filter(|name| *name != "NULL").unwrap_or("ANY");
-            Column { type_name: declared.to_owned(), ..Column::new(found.name(), values::declared_kind(declared).unwrap_or(Kind::TEXT)) }
+            let declared =
+                Some(sqlx::TypeInfo::name(found.type_info())).filter(|name| *name != "NULL").unwrap_or("ANY");
+            Column {
+                type_name: declared.to_owned(),
+                ..Column::new(found.name(), values::declared_kind(declared).unwrap_or(Kind::TEXT))
+            }
         });
         Ok(Definition { engine: ENGINE.into(), columns: columns.collect(), ..Definition::default() })
     }
@@ -153,7 +170,10 @@ impl Sqlite {
         for (column, (kinds, has_values)) in definition.columns.iter_mut().zip(candidates) {
             let Some(kind) = kinds.into_iter().next().filter(|_| has_values) else { continue };
             if values::declared_kind(&column.type_name).is_some() && kind != column.kind {
-                warnings.push(format!("`{}` is declared {} but holds other values, so it is read as {kind}", column.name, column.type_name));
+                warnings.push(format!(
+                    "`{}` is declared {} but holds other values, so it is read as {kind}",
+                    column.name, column.type_name
+                ));
             }
             column.kind = kind;
         }
@@ -165,7 +185,8 @@ impl Sqlite {
 fn holds(kind: &Kind, value: &Value) -> bool {
     match (kind, value) {
         (_, Value::Null) | (Kind::Int { .. }, Value::Int(_)) | (Kind::Double, Value::Double(_)) => true,
-        (Kind::Text { .. }, Value::Text(_) | Value::Int(_) | Value::Double(_)) | (Kind::Binary { .. }, Value::Text(_) | Value::Bytes(_)) => true,
+        (Kind::Text { .. }, Value::Text(_) | Value::Int(_) | Value::Double(_))
+        | (Kind::Binary { .. }, Value::Text(_) | Value::Bytes(_)) => true,
         (Kind::Int { .. } | Kind::Double | Kind::Decimal { .. }, Value::Text(_)) | (_, Value::Bytes(_)) => false,
         _ => value.convert(kind, Rounding::Refuse).is_some(),
     }

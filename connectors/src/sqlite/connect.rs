@@ -48,9 +48,20 @@ impl Session for Sqlite {
             // Renaming a table must leave alone what refers to the name that it takes.
             .pragma("legacy_alter_table", "ON")
             .disable_statement_logging();
-        let connection = options.connect().await.map_err(|error| failed(error).context(format!("cannot open {}", path.display())))?;
-        let mut session = Self { connection, path: path.canonicalize().unwrap_or_else(|_| PathBuf::from(path)), is_stand_in, turn: None };
-        session.execute("SELECT 1 FROM sqlite_schema LIMIT 1").await.map_err(|error| error.context(format!("cannot open {}", path.display())))?;
+        let connection = options
+            .connect()
+            .await
+            .map_err(|error| failed(error).context(format!("cannot open {}", path.display())))?;
+        let mut session = Self {
+            connection,
+            path: path.canonicalize().unwrap_or_else(|_| PathBuf::from(path)),
+            is_stand_in,
+            turn: None,
+        };
+        session
+            .execute("SELECT 1 FROM sqlite_schema LIMIT 1")
+            .await
+            .map_err(|error| error.context(format!("cannot open {}", path.display())))?;
         Ok(session)
     }
 

@@ -39,11 +39,17 @@ impl<'a> Ddl<'a> {
     pub fn new(draft: &'a Draft) -> Self {
         let definition = &draft.definition;
         let parents = definition.foreign_keys.iter().map(|key| &key.parent.name);
-        let native = native(&definition.native).filter(|native: &NativeTable| definition.engine == ENGINE && parents.eq(&native.parents));
+        let native = native(&definition.native)
+            .filter(|native: &NativeTable| definition.engine == ENGINE && parents.eq(&native.parents));
         let columns = definition.columns.iter().map(|source| {
             let is_own = definition.engine == ENGINE && !source.type_name.is_empty();
             let type_name = if is_own { source.type_name.clone() } else { type_for(&source.kind) };
-            Column { type_name, generated: source.generated && native.is_some(), updates_itself: false, ..source.clone() }
+            Column {
+                type_name,
+                generated: source.generated && native.is_some(),
+                updates_itself: false,
+                ..source.clone()
+            }
         });
         Self { draft, columns: columns.collect(), native }
     }
@@ -68,11 +74,17 @@ impl<'a> Ddl<'a> {
             let columns = self.columns.iter().map(|column| {
                 let default = self.default(column).map(|default| format!(" DEFAULT {default}")).unwrap_or_default();
                 let declared = <Sqlite as crate::sql::Writes>::column_type(column);
-                format!("{} {declared}{}{default}", Sqlite::quote(&column.name), if column.nullable { "" } else { " NOT NULL" })
+                format!(
+                    "{} {declared}{}{default}",
+                    Sqlite::quote(&column.name),
+                    if column.nullable { "" } else { " NOT NULL" }
+                )
             });
-            let primary = definition.primary_key.iter().map(|key| format!("PRIMARY KEY ({})", Sqlite::list(key.columns())));
+            let primary =
+                definition.primary_key.iter().map(|key| format!("PRIMARY KEY ({})", Sqlite::list(key.columns())));
             let foreign = definition.foreign_keys.iter().filter(|key| key.partition.is_none());
-            let foreign = foreign.map(|key| format!("{} {}", Sqlite::foreign_key(key), key.timing).trim_end().to_owned());
+            let foreign =
+                foreign.map(|key| format!("{} {}", Sqlite::foreign_key(key), key.timing).trim_end().to_owned());
             format!("(\n  {}\n)", join(columns.chain(primary).chain(foreign), ",\n  ", |line| line))
         });
         format!("CREATE TABLE IF NOT EXISTS {} {body}", Sqlite::table(table))
@@ -83,7 +95,15 @@ impl<'a> Ddl<'a> {
         let table = &self.draft.spec.to;
         let indexes = self.native.as_ref().map(|native| native.indexes.clone()).unwrap_or_else(|| {
             let general = self.draft.definition.indexes.iter().filter(|index| !index.parts.is_empty());
-            general.map(|index| (format!("{}_{}", table.name, index.name), index.unique, format!("({})", Sqlite::index_parts(index)))).collect()
+            general
+                .map(|index| {
+                    (
+                        format!("{}_{}", table.name, index.name),
+                        index.unique,
+                        format!("({})", Sqlite::index_parts(index)),
+                    )
+                })
+                .collect()
         });
         let indexes = indexes.into_iter().map(|(name, unique, body)| {
             let (unique, table) = (if unique { "UNIQUE " } else { "" }, Sqlite::table(table));

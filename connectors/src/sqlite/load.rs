@@ -21,7 +21,9 @@ const MAX_PARAMETERS: usize = 4096;
 pub fn kind(draft: &Draft, source: &Column) -> Kind {
     match source.kind {
         _ if draft.definition.engine == ENGINE && !source.type_name.is_empty() => Kind::Native,
-        Kind::Boolean | Kind::Int { .. } | Kind::Float | Kind::Double | Kind::Decimal { .. } | Kind::Numeric => source.kind.clone(),
+        Kind::Boolean | Kind::Int { .. } | Kind::Float | Kind::Double | Kind::Decimal { .. } | Kind::Numeric => {
+            source.kind.clone()
+        }
         Kind::Binary { .. } => Kind::BINARY,
         _ => Kind::TEXT,
     }
@@ -29,7 +31,9 @@ pub fn kind(draft: &Draft, source: &Column) -> Kind {
 
 /// The value to bind, in one of SQLite's storage classes, if the column will hold it as it is.
 fn stored<'a>(value: Value<'a>, is_number: bool, affinity: Affinity) -> Result<Value<'a>, &'static str> {
-    let as_double = |value: &Value<'a>| value.convert(&Kind::Double, Rounding::Refuse).ok_or("the column would round it to a double");
+    let as_double = |value: &Value<'a>| {
+        value.convert(&Kind::Double, Rounding::Refuse).ok_or("the column would round it to a double")
+    };
     match (&value, affinity) {
         (Value::Null | Value::Bytes(_), _) => Ok(value),
         (Value::Bool(flag), _) => Ok(Value::Int((*flag).into())),
@@ -41,13 +45,20 @@ fn stored<'a>(value: Value<'a>, is_number: bool, affinity: Affinity) -> Result<V
         (Value::Int(_) | Value::Double(_), _) => Ok(value),
         (_, Affinity::Text | Affinity::Blob) => Ok(Value::Text(value.to_bytes().into())),
         (_, Affinity::Real) if is_number => stored(as_double(&value)?, true, affinity),
-        _ if is_number => value.convert(&Kind::INT64, Rounding::Refuse).map_or_else(|| stored(as_double(&value)?, true, affinity), Ok),
+        _ if is_number => {
+            value.convert(&Kind::INT64, Rounding::Refuse).map_or_else(|| stored(as_double(&value)?, true, affinity), Ok)
+        }
         // Text that looks like a number is stored as one, so it must print the same again.
         _ => {
             let text = value.to_string();
-            let is_plain = |exact: Exact| exact.to_text() == text.as_bytes() && !(text.contains('.') && text.ends_with('0'));
+            let is_plain =
+                |exact: Exact| exact.to_text() == text.as_bytes() && !(text.contains('.') && text.ends_with('0'));
             let survives = text.parse::<i64>().is_ok() && affinity != Affinity::Real || survives_as_double(&text);
-            if Exact::parse(text.trim()).is_none_or(|exact| is_plain(exact) && survives) { Ok(value) } else { Err("the column would turn this text into another number") }
+            if Exact::parse(text.trim()).is_none_or(|exact| is_plain(exact) && survives) {
+                Ok(value)
+            } else {
+                Err("the column would turn this text into another number")
+            }
         }
     }
 }
@@ -79,7 +90,9 @@ impl Sqlite {
                 for ((cells, column), affinity) in cells.iter().zip(columns).zip(&affinities) {
                     let cell = cells.get(row);
                     let value = match &cell {
-                        Value::Bytes(bytes) if column.kind == Kind::Native => values::untagged(bytes).unwrap_or(Value::Null),
+                        Value::Bytes(bytes) if column.kind == Kind::Native => {
+                            values::untagged(bytes).unwrap_or(Value::Null)
+                        }
                         _ => cell.clone(),
                     };
                     let is_number = !matches!(column.kind, Kind::Text { .. } | Kind::Native);
@@ -88,7 +101,8 @@ impl Sqlite {
                 }
             }
             let sql = AssertSqlSafe(format!("{start} {} {ending}", vec![&one_row[..]; count].join(", ")));
-            inserted += sqlx::query_with(sql, arguments).execute(&mut self.connection).await.map_err(failed)?.rows_affected();
+            inserted +=
+                sqlx::query_with(sql, arguments).execute(&mut self.connection).await.map_err(failed)?.rows_affected();
             next += count;
         }
         Ok(inserted)

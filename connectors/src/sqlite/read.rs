@@ -18,21 +18,31 @@ use crate::sql::{Session, join};
 
 /// One field for each lane, then the key's.
 fn fields(selection: &Selection<'_, Sqlite>, lanes: &[Lane]) -> String {
-    let columns = source_lanes(lanes).map(|(_, column, _)| Sqlite::quote(&selection.table.definition.columns[column].name));
+    let columns =
+        source_lanes(lanes).map(|(_, column, _)| Sqlite::quote(&selection.table.definition.columns[column].name));
     let fields = columns.chain(selection.key.iter().map(|key| key.sql.clone())).chain(["1".to_owned()]);
     join(fields.enumerate(), ", ", |(index, sql)| format!("{sql} AS _tranche_{index}"))
 }
 
 /// Of the row's values and its rowid.
 fn fingerprint(row: &SqliteRow) -> Result<u64> {
-    (0..sqlx::Row::len(row)).try_fold(0, |hash, index| Ok(xxh3_64_with_seed(&values::tagged(&values::get(row, index)?).to_bytes(), hash)))
+    (0..sqlx::Row::len(row))
+        .try_fold(0, |hash, index| Ok(xxh3_64_with_seed(&values::tagged(&values::get(row, index)?).to_bytes(), hash)))
 }
 
 impl Sqlite {
-    pub async fn read_page(&mut self, selection: &Selection<'_, Self>, limit: Option<u64>, out: &mut Batcher) -> Result<(u64, Option<Key>)> {
+    pub async fn read_page(
+        &mut self,
+        selection: &Selection<'_, Self>,
+        limit: Option<u64>,
+        out: &mut Batcher,
+    ) -> Result<(u64, Option<Key>)> {
         let sql = AssertSqlSafe(selection.query(&fields(selection, out.lanes()), limit));
-        let lanes: Vec<_> = source_lanes(out.lanes()).map(|(index, _, lane)| (index, *lane.wanted() == Kind::Native)).collect();
-        let key = |row: &SqliteRow| (0..selection.key.len()).map(|part| values::key_part(values::get(row, lanes.len() + part)?)).collect();
+        let lanes: Vec<_> =
+            source_lanes(out.lanes()).map(|(index, _, lane)| (index, *lane.wanted() == Kind::Native)).collect();
+        let key = |row: &SqliteRow| {
+            (0..selection.key.len()).map(|part| values::key_part(values::get(row, lanes.len() + part)?)).collect()
+        };
         let cursor = |row: &SqliteRow| limit.map(|_| -> Result<Key> { key(row) }).transpose();
         let mut rows = sqlx::query_with(sql, values::bind_key(&selection.parameters)?).fetch(&mut self.connection);
         let (mut count, mut last) = (0, None);
@@ -60,7 +70,8 @@ impl Sqlite {
 
     pub async fn sum_fingerprints(&mut self, table: &SourceTable, lanes: &[Lane]) -> Result<u64> {
         let selection = Selection::new(table, &Bounds::default());
-        let rows = sqlx::query(AssertSqlSafe(selection.query(&fields(&selection, lanes), None))).fetch(&mut self.connection);
+        let rows =
+            sqlx::query(AssertSqlSafe(selection.query(&fields(&selection, lanes), None))).fetch(&mut self.connection);
         rows.map_err(failed).try_fold(0u64, |sum, row| async move { Ok(sum.wrapping_add(fingerprint(&row)?)) }).await
     }
 }

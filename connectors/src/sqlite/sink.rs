@@ -34,14 +34,21 @@ impl Writes for Sqlite {
         let mut children = Vec::new();
         for row in self.query(sql, &[&name.name]).await? {
             let child = TableName::new(None, row.text(0));
-            let keys = self.foreign_keys(&child).await?.into_iter().filter(|key| key.parent.name.eq_ignore_ascii_case(&name.name));
+            let keys = self
+                .foreign_keys(&child)
+                .await?
+                .into_iter()
+                .filter(|key| key.parent.name.eq_ignore_ascii_case(&name.name));
             children.extend(keys.map(|key| (child.clone(), key)));
         }
         Ok(Some(Existing { definition: table.definition, children, is_view: table.is_view, ..Existing::default() }))
     }
 
     async fn exists(&mut self, name: &TableName) -> Result<bool> {
-        Ok(self.value("SELECT 1 FROM sqlite_schema WHERE name = ? COLLATE NOCASE AND type <> 'trigger'", &[&name.name]).await?.is_some())
+        Ok(self
+            .value("SELECT 1 FROM sqlite_schema WHERE name = ? COLLATE NOCASE AND type <> 'trigger'", &[&name.name])
+            .await?
+            .is_some())
     }
 
     async fn check_rights(&mut self, _name: &TableName, _mode: Mode) -> Result<()> {
@@ -92,15 +99,23 @@ impl Writes for Sqlite {
     async fn install(&mut self, tables: &[(&Draft, &TableName)]) -> Result<Vec<String>> {
         for (draft, staging) in tables {
             let target = Self::table(&draft.spec.to);
-            self.execute(&format!("DROP TABLE IF EXISTS {target}; ALTER TABLE {} RENAME TO {target}", Self::table(staging))).await?;
+            self.execute(&format!(
+                "DROP TABLE IF EXISTS {target}; ALTER TABLE {} RENAME TO {target}",
+                Self::table(staging)
+            ))
+            .await?;
         }
         let mut warnings = Vec::new();
         for (draft, _) in tables {
             for (name, statement) in Ddl::new(draft).indexes() {
                 let is_taken = self.exists(&TableName::new(None, &name)).await?;
-                match self.execute(&statement(&if is_taken { format!("{name}_{:.6}", draft.tag) } else { name.clone() })).await {
+                match self
+                    .execute(&statement(&if is_taken { format!("{name}_{:.6}", draft.tag) } else { name.clone() }))
+                    .await
+                {
                     Err(error) if matches!(error.kind, ErrorKind::Data | ErrorKind::Invalid) => {
-                        warnings.push(format!("{}: the index `{name}` is not carried over: {error}", draft.spec.to_label));
+                        warnings
+                            .push(format!("{}: the index `{name}` is not carried over: {error}", draft.spec.to_label));
                     }
                     built => drop(built?),
                 }
@@ -125,7 +140,9 @@ impl Writes for Sqlite {
 
     async fn complete(&mut self, plan: &TablePlan, route: &Route) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
-        for key in plan.draft.definition.foreign_keys.iter().filter(|key| plan.target.creates && key.partition.is_none()) {
+        for key in
+            plan.draft.definition.foreign_keys.iter().filter(|key| plan.target.creates && key.partition.is_none())
+        {
             if pour::has_orphans(self, &route.target, key).await? {
                 warnings.push(pour::not_valid(key));
             }
@@ -135,7 +152,8 @@ impl Writes for Sqlite {
 
     async fn begin(&mut self, _tag: &str, _range: Option<RangeId>) -> Result<()> {
         if self.turn.is_none() {
-            let queue = TURNS.lock().unwrap_or_else(PoisonError::into_inner).entry(self.path.clone()).or_default().clone();
+            let queue =
+                TURNS.lock().unwrap_or_else(PoisonError::into_inner).entry(self.path.clone()).or_default().clone();
             let turn = queue.lock_owned().await;
             self.execute("BEGIN IMMEDIATE").await?;
             self.turn = Some(turn);
@@ -164,7 +182,9 @@ impl Writes for Sqlite {
 
     async fn upsert(&mut self, load: Load<'_>) -> Result<()> {
         let assignments = join(load.route.names(), ", ", |name| format!("{0} = excluded.{0}", Self::quote(name)));
-        self.insert(load, &format!("ON CONFLICT ({}) DO UPDATE SET {assignments}", Self::list(&load.route.merge_keys))).await.map(drop)
+        self.insert(load, &format!("ON CONFLICT ({}) DO UPDATE SET {assignments}", Self::list(&load.route.merge_keys)))
+            .await
+            .map(drop)
     }
 
     fn is_refused_in_transaction(error: &Error) -> bool {

@@ -18,7 +18,8 @@ impl Sqlite {
     async fn count(&mut self, relation: &str) -> Result<u64> {
         const COUNTED: u64 = 1_000_000;
         let number = |text: Option<String>| text.and_then(|text| text.parse().ok());
-        let counted = number(self.value(&format!("SELECT count(*) FROM (SELECT 1 FROM {relation} LIMIT {COUNTED})"), &[]).await?);
+        let counted =
+            number(self.value(&format!("SELECT count(*) FROM (SELECT 1 FROM {relation} LIMIT {COUNTED})"), &[]).await?);
         let span = format!("SELECT (SELECT max(_rowid_) FROM {relation}) - (SELECT min(_rowid_) FROM {relation}) + 1");
         Ok(match counted.unwrap_or_default() {
             COUNTED => self.value(&span, &[]).await.ok().and_then(number).unwrap_or_default().clamp(COUNTED, 1 << 32),
@@ -38,7 +39,8 @@ impl Reads for Sqlite {
             let name = TableName::new(None, row.text(0));
             let mut entry = Entry::new(name, if row.text(1) == "table" { EntryKind::Table } else { EntryKind::View });
             if entry.kind == EntryKind::Table {
-                let key = self.query("SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk", &[row.text(0)]).await?;
+                let key =
+                    self.query("SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk", &[row.text(0)]).await?;
                 entry.key = key.iter().map(|part| part.text(0).to_owned()).collect();
                 entry.rows = Some(self.count(&Self::table(&entry.name)).await?);
             }
@@ -52,9 +54,12 @@ impl Reads for Sqlite {
 
     async fn describe(&mut self, subject: Subject<'_>, _in_snapshot: bool) -> Result<Described> {
         let mut described = match subject {
-            Subject::Query(relation) => {
-                Described { definition: self.query_definition(relation).await?, relation: relation.into(), derived: true, ..Described::default() }
-            }
+            Subject::Query(relation) => Described {
+                definition: self.query_definition(relation).await?,
+                relation: relation.into(),
+                derived: true,
+                ..Described::default()
+            },
             Subject::Table { name, .. } => {
                 let table = self.find_table(name).await?.ok_or_else(|| Error::failed("it is no longer there"))?;
                 let position = table.rowid.map(|rowid| Access {
@@ -63,7 +68,13 @@ impl Reads for Sqlite {
                     positional: true,
                     ..Access::default()
                 });
-                Described { definition: table.definition, relation: Self::table(name), derived: table.is_view, position, ..Described::default() }
+                Described {
+                    definition: table.definition,
+                    relation: Self::table(name),
+                    derived: table.is_view,
+                    position,
+                    ..Described::default()
+                }
             }
         };
         described.warnings = self.settle_kinds(&described.relation, &mut described.definition).await?;
@@ -79,7 +90,11 @@ impl Reads for Sqlite {
         let Some(name) = &table.name else { return Ok(Vec::new()) };
         let columns = self.query("SELECT name || ' ' || type FROM pragma_table_xinfo(?)", &[&name.name]).await?;
         let columns = format!("columns {}", digest(&join(&columns, "\n", |row| row.text(0).to_owned())));
-        let rows = if table.derived { None } else { self.value(&format!("SELECT 'rows' FROM {} LIMIT 1", table.relation), &[]).await? };
+        let rows = if table.derived {
+            None
+        } else {
+            self.value(&format!("SELECT 'rows' FROM {} LIMIT 1", table.relation), &[]).await?
+        };
         Ok([columns].into_iter().chain(rows).collect())
     }
 
@@ -100,10 +115,18 @@ impl Reads for Sqlite {
     async fn keys(&mut self, sql: &str, parameters: &[KeyPart]) -> Result<Vec<Key>> {
         let query = sqlx::query_with(AssertSqlSafe(sql), values::bind_key(parameters)?);
         let rows = query.fetch_all(&mut self.connection).await.map_err(failed)?;
-        rows.iter().map(|row| (0..row.len()).map(|index| values::key_part(values::get(row, index)?)).collect()).collect()
+        rows.iter()
+            .map(|row| (0..row.len()).map(|index| values::key_part(values::get(row, index)?)).collect())
+            .collect()
     }
 
-    async fn page(&mut self, selection: &Selection<'_, Self>, limit: Option<u64>, _snapshot: Option<&str>, out: &mut Batcher) -> Result<(u64, Option<Key>)> {
+    async fn page(
+        &mut self,
+        selection: &Selection<'_, Self>,
+        limit: Option<u64>,
+        _snapshot: Option<&str>,
+        out: &mut Batcher,
+    ) -> Result<(u64, Option<Key>)> {
         self.read_page(selection, limit, out).await
     }
 

@@ -36,7 +36,10 @@ pub fn declared_kind(declared: &str) -> Option<Kind> {
     let upper = declared.to_uppercase().replace(' ', "");
     let decimal = || {
         let sizes = upper.strip_prefix("DECIMAL").or(upper.strip_prefix("NUMERIC"))?;
-        format!("decimal{sizes}").parse().ok().filter(|kind| matches!(kind, Kind::Decimal { precision: ..=MAX_DECIMAL_DIGITS, .. }))
+        format!("decimal{sizes}")
+            .parse()
+            .ok()
+            .filter(|kind| matches!(kind, Kind::Decimal { precision: ..=MAX_DECIMAL_DIGITS, .. }))
     };
     match (affinity(declared), upper.split('(').next().unwrap_or_default()) {
         (_, "BOOLEAN" | "BOOL") => Some(Kind::Boolean),
@@ -93,7 +96,10 @@ pub fn key_part(value: Value) -> Result<KeyPart> {
         Value::Int(number) => KeyPart::Int(number),
         Value::Double(number) => KeyPart::Float(number.to_bits()),
         Value::Bytes(bytes) => KeyPart::Bytes(bytes.into()),
-        other => KeyPart::Text(String::from_utf8(other.to_bytes()).map_err(|_| Error::data("a key is text that is not UTF-8. Choose another with `splitBy`"))?),
+        other => KeyPart::Text(
+            String::from_utf8(other.to_bytes())
+                .map_err(|_| Error::data("a key is text that is not UTF-8. Choose another with `splitBy`"))?,
+        ),
     })
 }
 

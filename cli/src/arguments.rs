@@ -1,0 +1,185 @@
+//! What can be typed.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use serde_json::json;
+use tranche_common::{Error, Result, job};
+use tranche_proto::{Job, SubmitRequest, Table};
+
+/// Copies tables in parallel key ranges. The same command again resumes where it stopped.
+#[derive(Parser)]
+#[command(name = "tranche", version)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Where runs are recorded [default: the user's state folder]
+    #[arg(long, global = true, env = "TRANCHE_STATE", hide_env_values = true, value_name = "FOLDER")]
+    pub state: Option<String>,
+    /// Prints the result as one JSON object on stdout
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Copies tables, with no job file
+    Copy {
+        #[command(flatten)]
+        copy: Box<Copy>,
+        #[command(flatten)]
+        start: Start,
+    },
+    /// Runs a job file to its end
+    Run {
+        /// A YAML or JSON file
+        job: PathBuf,
+        #[command(flatten)]
+        start: Start,
+    },
+    /// Checks a job and prints its ranges and DDL. Changes nothing
+    Plan {
+        /// A YAML or JSON file
+        job: PathBuf,
+    },
+    /// Lists the databases, tables or files behind a URL
+    Ls {
+        /// A URL, a path or a connection's name
+        url: String,
+    },
+    /// Makes a sample database, copies it and checks the copy. Needs no server
+    Demo {
+        /// Where the sample and its copy go
+        #[arg(default_value = "tranche-demo")]
+        folder: PathBuf,
+    },
+    /// Lists runs, the newest first
+    Runs {
+        /// How many, up to 1,000
+        #[arg(long, default_value_t = 50)]
+        limit: u32,
+    },
+    /// Shows one run, table by table
+    Status {
+        /// The run's id
+        run: String,
+    },
+}
+
+#[derive(Args)]
+pub struct Start {
+    /// Drops the job's unfinished run and its leftovers, and starts again
+    #[arg(long)]
+    restart: bool,
+    /// Resumes the run, and starts this table again
+    #[arg(long, value_name = "NAME", conflicts_with = "restart")]
+    restart_table: Vec<String>,
+    /// Allows a restart that appends published rows again
+    #[arg(long)]
+    force: bool,
+}
+
+#[derive(Args)]
+pub struct Copy {
+    /// A database's URL, or a connection's name
+    source: String,
+    /// A database's URL, a folder, or a connection's name
+    sink: String,
+    /// A table, a view or a pattern. Can be repeated [default: every table]
+    #[arg(long, value_name = "NAME")]
+    table: Vec<String>,
+    /// A table or a pattern to leave out. Can be repeated
+    #[arg(long, value_name = "NAME")]
+    exclude_table: Vec<String>,
+    /// Copies the result of a query. Needs --to
+    #[arg(long, value_name = "SQL", conflicts_with = "table", requires = "to")]
+    query: Option<String>,
+    /// The target's name, or a template such as app.{table}
+    #[arg(long, value_name = "NAME")]
+    to: Option<String>,
+    /// insert, insert_direct, truncate_insert, replace, merge or merge_direct [default: refuse a target with rows]
+    #[arg(long)]
+    mode: Option<String>,
+    /// A condition in the source's SQL
+    #[arg(long = "where", value_name = "SQL")]
+    filter: Option<String>,
+    /// The columns by which ranges are cut [default: the primary key]
+    #[arg(long, value_name = "COLUMN", value_delimiter = ',')]
+    split_by: Vec<String>,
+    /// Ranges in flight at once [default: 4]
+    #[arg(long, value_name = "N")]
+    parallel_copies: Option<u32>,
+    /// Rows in a range [default: by the row width]
+    #[arg(long, value_name = "N")]
+    range_rows: Option<u64>,
+    /// The most rows in one query [default: by the row width]
+    #[arg(long, value_name = "N")]
+    batch_rows: Option<u64>,
+    /// The format of written files: parquet
+    #[arg(long, value_name = "FORMAT")]
+    write_as: Option<String>,
+    /// snappy, zstd, gzip, lz4 or none [default: snappy]
+    #[arg(long)]
+    compression: Option<String>,
+    /// count or none [default: count]
+    #[arg(long, value_name = "HOW")]
+    verify: Option<String>,
+    /// auto, snapshot or none [default: auto]
+    #[arg(long, value_name = "HOW")]
+    consistency: Option<String>,
+    /// keep, lower or snake: how created tables and columns are named [default: keep]
+    #[arg(long, value_name = "HOW")]
+    names: Option<String>,
+    /// fail or null: what becomes of a zero or infinite date [default: fail]
+    #[arg(long, value_name = "HOW")]
+    invalid_dates: Option<String>,
+    /// Names the job [default: it is known by its ends and tables]
+    #[arg(long)]
+    name: Option<String>,
+}
+
+impl Start {
+    pub fn request(self, job: Job) -> SubmitRequest {
+        SubmitRequest {
+            job: Some(job),
+            restart: self.restart,
+            restart_tables: self.restart_table,
+            force: self.force,
+            ..SubmitRequest::default()
+        }
+    }
+}
+
+impl Copy {
+    pub fn job(self) -> Result<Job> {
+        // The job file's reader knows the words that each key takes.
+        let mut words =
+            json!({"mode": self.mode, "verify": self.verify, "consistency": self.consistency, "names": self.names});
+        if self.write_as.is_some() || self.compression.is_some() {
+            words["writeAs"] = json!({"type": self.write_as, "compression": self.compression});
+        }
+        self.invalid_dates.into_iter().for_each(|how| words["invalidDates"] = how.into());
+        let unlined = |error: Error| Error::invalid(error.message.trim_start_matches("line 1: "));
+        let mut job = job::read(&words.to_string(), &|_| None).map_err(unlined)?;
+        let entry = Table { r#where: self.filter.unwrap_or_default(), split_by: self.split_by, ..Table::default() };
+        job.tables = self.table.into_iter().map(|from| Table { from, ..entry.clone() }).collect();
+        let settings = job.settings.get_or_insert_default();
+        (settings.to, settings.range_rows, settings.batch_rows) = (self.to, self.range_rows, self.batch_rows);
+        match self.query {
+            Some(query) => job.tables.push(Table { query, settings: Some(settings.clone()), ..entry }),
+            None if job.tables.is_empty() && entry != Table::default() => {
+                job.tables.push(Table { from: "*".into(), ..entry })
+            }
+            None => {}
+        }
+        let (name, parallel_copies) = (self.name.unwrap_or_default(), self.parallel_copies);
+        Ok(Job {
+            name,
+            source: self.source,
+            sink: self.sink,
+            exclude_tables: self.exclude_table,
+            parallel_copies,
+            ..job
+        })
+    }
+}

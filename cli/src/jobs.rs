@@ -1,0 +1,81 @@
+//! Makes a job stand by itself: with the user's connections, and with paths that need no working folder.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use tranche_common::address::Address;
+use tranche_common::job::{self, JobExt};
+use tranche_common::{Error, Result};
+use tranche_proto::{Connection, Job};
+
+/// Past the reader's own limit, so that a huge file is refused without being read.
+const MOST_BYTES_READ: u64 = 5 << 20;
+
+fn environment(name: &str) -> Option<String> {
+    std::env::var(name).ok()
+}
+
+fn read_text(path: &Path) -> Result<String> {
+    let mut text = String::new();
+    let read = std::fs::File::open(path).and_then(|file| {
+        encoding_rs_io::DecodeReaderBytesBuilder::new()
+            .strip_bom(true)
+            .build(file.take(MOST_BYTES_READ))
+            .read_to_string(&mut text)
+    });
+    read.map(|_| text).map_err(|error| match error.kind() {
+        std::io::ErrorKind::InvalidData => {
+            Error::invalid(format!("{} is not UTF-8 text. Save it as UTF-8", path.display()))
+        }
+        _ => Error::invalid(format!("cannot read {}: {error}", path.display())),
+    })
+}
+
+pub fn read(path: &Path) -> Result<Job> {
+    job::read(&read_text(path)?, &environment).map_err(|error| error.context(path.display()))
+}
+
+fn connections_file() -> Option<PathBuf> {
+    let own = || Some(dirs::config_dir()?.join("tranche/connections.yaml")).filter(|path| path.exists());
+    std::env::var_os("TRANCHE_CONNECTIONS").map(PathBuf::from).or_else(own)
+}
+
+/// Only the variables of the connection that is asked for need be set.
+fn users_connection(name: &str) -> Result<Option<Connection>> {
+    let Some(path) = connections_file() else { return Ok(None) };
+    job::read_connection(&read_text(&path)?, name, &environment).map_err(|error| error.context(path.display()))
+}
+
+fn working_folder() -> Result<PathBuf> {
+    std::env::current_dir().map_err(|error| Error::file("cannot find the working folder", &error))
+}
+
+fn anchor(url: &mut String) -> Result<()> {
+    if let Some(anchored) = Address::parse(url)?.anchored(&working_folder()?).filter(|_| !url.is_empty()) {
+        *url = anchored;
+    }
+    Ok(())
+}
+
+/// The connection that a name or a URL stands for.
+pub fn connection(end: &str) -> Result<Connection> {
+    let mut connection = users_connection(end)?.unwrap_or_else(|| Job::default().connection(end));
+    anchor(&mut connection.url)?;
+    Ok(connection)
+}
+
+pub fn settle(mut job: Job) -> Result<Job> {
+    for (key, end) in [("source", &mut job.source), ("sink", &mut job.sink)] {
+        if !job.connections.contains_key(end) {
+            job.connections.extend(users_connection(end)?.map(|connection| (end.clone(), connection)));
+        }
+        let url = job.connections.get_mut(end).map_or(end, |connection| &mut connection.url);
+        anchor(url).map_err(|error| error.context(format!("`{key}`")))?;
+    }
+    let settings = job.tables.iter_mut().map(|table| &mut table.settings).chain([&mut job.settings]);
+    for bad_rows in settings.flatten().filter_map(|settings| settings.bad_rows.as_mut()) {
+        anchor(&mut bad_rows.log)?;
+    }
+    job::check(&job)?;
+    Ok(job)
+}

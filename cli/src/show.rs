@@ -1,0 +1,135 @@
+//! Prints the answers of the commands that only look.
+
+use bytesize::ByteSize;
+use indicatif::HumanCount;
+use serde_json::json;
+use tranche_common::job::ModeExt;
+use tranche_proto::{Entry, PlanResponse, Run, TablePlan};
+
+use crate::summary::{self, Exit, describe, print, word};
+
+const MOST_RANGES_SHOWN: usize = 20;
+
+pub fn print_table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) {
+    let mut table = comfy_table::Table::new();
+    table.load_preset(comfy_table::presets::NOTHING).set_header(header).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    print(table.trim_fmt());
+}
+
+fn time(millis: u64) -> String {
+    chrono::DateTime::from_timestamp_millis(millis as i64).unwrap_or_default().format("%FT%TZ").to_string()
+}
+
+pub fn entries(entries: &[Entry], json: bool) -> Exit {
+    if json {
+        let entries = entries.iter().map(|entry| json!({"name": entry.name, "kind": entry.kind, "key": entry.key, "estimatedRows": entry.estimated_rows, "bytes": entry.bytes}));
+        print(json!({"entries": entries.collect::<Vec<_>>()}));
+    } else {
+        let rows = entries.iter().map(|entry| {
+            let rows = entry.estimated_rows.map(|rows| HumanCount(rows).to_string()).unwrap_or_default();
+            let size = entry.bytes.map(|bytes| ByteSize(bytes).to_string()).unwrap_or_default();
+            [entry.name.clone(), entry.kind.clone(), entry.key.join(", "), rows, size]
+        });
+        print_table(["NAME", "KIND", "KEY", "ROWS", "SIZE"], rows);
+    }
+    Exit::Done
+}
+
+pub fn runs(runs: &[Run], json: bool) -> Exit {
+    if json {
+        let runs = runs.iter().map(|run| {
+            json!({"run": run.id, "name": run.name, "state": word(run.state()), "source": run.source, "sink": run.sink,
+                "startedAt": time(run.started_at_ms), "endedAt": run.ended_at_ms.map(time), "rowsWritten": run.rows_written, "rowsSkipped": run.rows_skipped})
+        });
+        print(json!({"runs": runs.collect::<Vec<_>>()}));
+    } else {
+        let rows = runs.iter().map(|run| {
+            let job = if run.name.is_empty() { format!("{} to {}", run.source, run.sink) } else { run.name.clone() };
+            [run.id.clone(), word(run.state()), time(run.started_at_ms), HumanCount(run.rows_written).to_string(), job]
+        });
+        print_table(["RUN", "STATE", "STARTED", "ROWS", "JOB"], rows);
+    }
+    Exit::Done
+}
+
+pub fn status(run: &Run, json: bool) -> Exit {
+    if json {
+        print(summary::to_json(run));
+        return Exit::Done;
+    }
+    print(format!(
+        "Run {} is {}. It started at {}, from {} to {}.",
+        run.id,
+        word(run.state()),
+        time(run.started_at_ms),
+        run.source,
+        run.sink
+    ));
+    let rows = run.tables.iter().map(|table| {
+        let (written, skipped) =
+            (HumanCount(table.rows_written).to_string(), HumanCount(table.rows_skipped).to_string());
+        [
+            table.from.clone(),
+            table.to.clone(),
+            word(table.state()),
+            format!("{}/{}", table.ranges_done, table.ranges),
+            written,
+            skipped,
+        ]
+    });
+    print_table(["FROM", "TO", "STATE", "RANGES", "WRITTEN", "SKIPPED"], rows);
+    summary::tell_problems(run);
+    Exit::Done
+}
+
+fn table_plan_json(table: &TablePlan) -> serde_json::Value {
+    let ranges = table
+        .ranges
+        .iter()
+        .map(|range| json!({"keys": range.keys, "estimatedRows": range.estimated_rows, "cutLater": range.cut_later}));
+    json!({
+        "from": table.from,
+        "to": table.to,
+        "mode": table.mode().word(),
+        "estimatedRows": table.estimated_rows,
+        "estimatedBytes": table.estimated_bytes,
+        "splitBy": table.split_by,
+        "ranges": ranges.collect::<Vec<_>>(),
+        "ddl": table.ddl,
+        "warnings": table.warnings,
+        "error": table.error.as_ref().map(|error| &error.message),
+    })
+}
+
+fn print_table_plan(table: &TablePlan) {
+    let (rows, size) = (HumanCount(table.estimated_rows), ByteSize(table.estimated_bytes));
+    print(format!("{} to {}, by {}: about {rows} rows, {size}", table.from, table.to, table.mode().word()));
+    match table.split_by[..] {
+        [] => print("  one stream"),
+        _ => print(format!("  {} range(s) by {}", table.ranges.len(), table.split_by.join(", "))),
+    }
+    for range in table.ranges.iter().take(MOST_RANGES_SHOWN).filter(|_| table.ranges.len() > 1) {
+        print(format!("    {}{}", range.keys, if range.cut_later { ", cut further during the run" } else { "" }));
+    }
+    if table.ranges.len() > MOST_RANGES_SHOWN {
+        print("    and more, which --json lists");
+    }
+    table.ddl.iter().for_each(|ddl| print(format!("  {}", ddl.replace('\n', "\n  "))));
+}
+
+pub fn plan(plan: &PlanResponse, json: bool) -> Exit {
+    if json {
+        let tables: Vec<_> = plan.tables.iter().map(table_plan_json).collect();
+        print(json!({"tables": tables, "warnings": plan.warnings, "notCarried": plan.not_carried}));
+    } else {
+        plan.tables.iter().filter(|table| table.error.is_none()).for_each(print_table_plan);
+        plan.not_carried.iter().for_each(|object| print(format!("Not carried over: {object}")));
+    }
+    let of_tables =
+        plan.tables.iter().flat_map(|table| table.warnings.iter().map(|warning| format!("{}: {warning}", table.from)));
+    plan.warnings.iter().cloned().chain(of_tables).for_each(|warning| eprintln!("warning: {warning}"));
+    let errors: Vec<_> = plan.tables.iter().flat_map(|table| &table.error).collect();
+    errors.iter().for_each(|error| eprintln!("error: {}", describe(error)));
+    if errors.is_empty() { Exit::Done } else { Exit::Failed }
+}

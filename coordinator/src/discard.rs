@@ -1,0 +1,83 @@
+//! Removes what an unfinished run, or some of its tables, left in the sink.
+
+use tranche_common::job::{JobExt, ModeExt};
+use tranche_common::plan::TableSpec;
+use tranche_common::task::Step;
+use tranche_common::{Error, Result};
+use tranche_proto::{Job, State};
+
+use crate::Coordinator;
+use crate::actor::wall_clock;
+use crate::errands::Errands;
+use crate::records::{Phase, Stage, TableId};
+use crate::scheduler::{Run, Table};
+
+pub fn is_untouched(run: &Run) -> bool {
+    !run.record.has_run_hooks && run.tables.values().all(|table| !table.record.touched)
+}
+
+/// Refuses to start tables again whose rows the job would then append a second time.
+pub fn check_force<'a>(tables: impl Iterator<Item = &'a Table>, specs: &[TableSpec]) -> Result<()> {
+    let is_visible =
+        |table: &Table| table.record.publishing || table.record.read_under.is_some() && !table.plan.draft.is_staged();
+    let appends = |spec: &TableSpec| !spec.mode().is_merge() && !spec.mode().overwrites();
+    let doubled = tables
+        .filter(|table| is_visible(table))
+        .filter_map(|table| specs.iter().find(|spec| spec.to == table.record.spec.to && appends(spec)));
+    match doubled.map(|spec| spec.to_label.as_str()).collect::<Vec<_>>()[..] {
+        [] => Ok(()),
+        ref names => {
+            Err(Error::invalid(format!("a restart would append rows again that are already in {}", names.join(", ")))
+                .advise(
+                    "Resume instead, or choose an overwriting or merging mode, or remove those rows and add `--force`",
+                ))
+        }
+    }
+}
+
+impl Coordinator {
+    pub(crate) async fn discard_tables(&self, errands: &Errands, run: &mut Run, ids: &[TableId]) -> Result<()> {
+        let has_leftovers =
+            |id: &TableId, table: &Table| ids.contains(id) && table.record.touched && table.record.phase != Phase::Done;
+        let (mut changes, mut steps) = (Vec::new(), Vec::new());
+        for (_, table) in run.tables.iter_mut().filter(|(id, table)| has_leftovers(id, table)) {
+            table.record.phase = Phase::Discard;
+            changes.push(vec![table.save()]);
+            steps.push(Step::CleanUp(table.delivery()));
+        }
+        self.store.apply(changes).await?;
+        errands.all(steps).await.into_iter().try_for_each(|answer| answer.map(drop))
+    }
+
+    /// `job` lends its passwords, if it has the same sink. Gives a warning if leftovers stay in another.
+    pub(crate) async fn discard_run(&self, mut run: Run, job: &Job) -> Result<Option<String>> {
+        let old = run.record.job.clone();
+        let has_same_sink = old.place(&old.sink) == job.place(&job.sink);
+        let no_retry = Some(tranche_proto::Retry { count: Some(0), ..Default::default() });
+        let errands =
+            Errands::new(&self.actor, if has_same_sink { job.clone() } else { Job { retry: no_retry, ..old.clone() } });
+        run.record.stage = Stage::Discard;
+        self.store.apply(vec![vec![run.save()]]).await?;
+        let ids: Vec<_> = run.tables.keys().copied().collect();
+        let mut cleaned = self.discard_tables(&errands, &mut run, &ids).await;
+        if cleaned.is_ok() && run.record.has_run_hooks {
+            cleaned = errands.ask(Step::CleanUpRun(run.record.id.clone())).await.map(drop);
+        }
+        let warning = match cleaned {
+            Err(error) if has_same_sink => return Err(error.context("cannot remove what the unfinished run left")),
+            Err(error) => Some(format!(
+                "what the dropped run left in {} stays, under names that start with `_tranche_`: {error}",
+                old.label(&old.sink)
+            )),
+            Ok(()) => None,
+        };
+        for table in run.tables.values_mut().filter(|table| table.record.phase != Phase::Done) {
+            table.reset();
+            table.record.plan_version = 0;
+            run.changes.push(vec![table.save(), table.delete_parts()]);
+        }
+        run.stop(State::Cancelled, wall_clock());
+        self.store.apply(run.changes).await?;
+        Ok(warning)
+    }
+}

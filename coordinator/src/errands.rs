@@ -1,0 +1,76 @@
+//! Has workers look at a job's ends, outside any run.
+
+use futures::{StreamExt, stream};
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+use tranche_common::job::JobExt;
+use tranche_common::task::{Outcome, Step, Task};
+use tranche_common::{Error, ErrorKind, Result};
+use tranche_proto::Job;
+
+use crate::actor::Actor;
+use crate::scheduler::Policy;
+
+/// Its errands share connections, which close when it is dropped.
+pub struct Errands {
+    actor: Actor,
+    session: String,
+    pub job: Job,
+}
+
+/// Takes the one outcome that a step can have.
+macro_rules! outcome {
+    ($answer:expr, $outcome:pat => $value:expr) => {
+        $answer.and_then(|outcome| match outcome {
+            $outcome => Ok($value),
+            other => Err(tranche_common::Error::failed(format!("a worker gave the unexpected answer {other:?}"))),
+        })
+    };
+}
+pub(crate) use outcome;
+
+impl Errands {
+    pub fn new(actor: &Actor, job: Job) -> Self {
+        Self { actor: actor.clone(), session: uuid::Uuid::new_v4().to_string(), job }
+    }
+
+    async fn once(&self, step: Step) -> Result<Outcome> {
+        let (sender, receiver) = oneshot::channel();
+        let (session, task) = (self.session.clone(), Task::new(&self.job, step));
+        self.actor.call(move |desk| drop(desk.askers.insert(desk.scheduler.ask(&session, task), sender))).await?;
+        receiver.await.map_err(|_| self.actor.fault())?
+    }
+
+    /// A first connection that fails is more likely a typing mistake than a passing fault.
+    pub async fn first(&self, step: Step) -> Result<Outcome> {
+        if self.job.retry.is_some() { self.ask(step).await } else { self.once(step).await }
+    }
+
+    pub async fn ask(&self, step: Step) -> Result<Outcome> {
+        let (policy, mut faults, mut since) = (Policy::of(&self.job), 0, None);
+        loop {
+            let error: Error = match self.once(step.clone()).await {
+                Err(error) if error.kind == ErrorKind::Passing => error,
+                answer => return answer,
+            };
+            faults += 1;
+            let wait = policy.wait(faults, since.get_or_insert_with(Instant::now).elapsed());
+            let wait = wait.ok_or_else(|| error.clone())?;
+            tracing::warn!("retrying: {error}");
+            self.actor.call(|_| ()).await?;
+            tokio::time::sleep(wait).await;
+        }
+    }
+
+    /// Runs `parallelCopies` at a time, and answers in the steps' order.
+    pub async fn all(&self, steps: Vec<Step>) -> Vec<Result<Outcome>> {
+        stream::iter(steps).map(|step| self.ask(step)).buffered(self.job.slots() as usize).collect().await
+    }
+}
+
+impl Drop for Errands {
+    fn drop(&mut self) {
+        let session = std::mem::take(&mut self.session);
+        self.actor.tell(move |desk| desk.scheduler.end_session(&session));
+    }
+}

@@ -1,0 +1,286 @@
+//! Finds the tables that a job's names and patterns mean, and names their targets.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tranche_common::job::{ModeExt, apply_names, overlay};
+use tranche_common::plan::TableSpec;
+use tranche_common::schema::TableName;
+use tranche_common::sink::Abilities;
+use tranche_common::source::{Entry, EntryKind, Listing};
+use tranche_common::{Error, Result, nearest};
+use tranche_proto::{Job, Settings, Table};
+use wildmatch::WildMatch;
+
+struct Resolver<'a> {
+    job: &'a Job,
+    listing: &'a Listing,
+    abilities: &'a Abilities,
+}
+
+/// Gives warnings too.
+pub fn tables(job: &Job, listing: &Listing, abilities: &Abilities) -> Result<(Vec<TableSpec>, Vec<String>)> {
+    Resolver { job, listing, abilities }.resolve()
+}
+
+/// Whether `--restart-table` and the like mean this table.
+pub fn is_called(spec: &TableSpec, name: &str) -> bool {
+    let full = spec.from.as_ref().map(TableName::to_string).unwrap_or_default();
+    [&spec.from_label, &spec.to_label, &full].iter().any(|label| label.eq_ignore_ascii_case(name))
+}
+
+fn is_pattern(text: &str) -> bool {
+    text.contains(['*', '?'])
+}
+
+/// A table's name as one folder's name.
+fn as_folder(name: &str) -> String {
+    let name = name.replace('/', "%2F");
+    if name.chars().all(|sign| sign == '.') { name.replace('.', "%2E") } else { name }
+}
+
+impl<'a> Resolver<'a> {
+    fn label(&self, name: &TableName) -> String {
+        name.short(self.listing.default_schema.as_deref())
+    }
+
+    /// The best matches: with the schema before without, and as spelt before in any case.
+    fn named(&self, text: &str) -> Vec<&'a Entry> {
+        let lower = text.to_lowercase();
+        let rank = |entry: &Entry| {
+            let (label, full) = (self.label(&entry.name), entry.name.to_string());
+            let names = [&label, &full, if entry.in_scope { &entry.name.name } else { &full }];
+            let exact = names.iter().position(|name| *name == text);
+            exact.or_else(|| names.iter().position(|name| name.to_lowercase() == lower).map(|rank| rank + names.len()))
+        };
+        let ranked: Vec<_> = self.listing.entries.iter().filter_map(|entry| Some((rank(entry)?, entry))).collect();
+        let best = ranked.iter().map(|(rank, _)| *rank).min();
+        ranked.into_iter().filter(|(rank, _)| Some(*rank) == best).map(|(_, entry)| entry).collect()
+    }
+
+    fn matching(&self, text: &str) -> Vec<&'a Entry> {
+        let matching = |pattern: WildMatch| -> Vec<_> {
+            let tables = self.listing.entries.iter().filter(|entry| entry.kind == EntryKind::Table);
+            let matches = |entry: &&Entry| {
+                entry.in_scope && pattern.matches(&entry.name.name)
+                    || text.contains('.') && pattern.matches(&entry.name.to_string())
+            };
+            tables.filter(matches).collect()
+        };
+        Some(matching(WildMatch::new(text)))
+            .filter(|found| !found.is_empty())
+            .unwrap_or_else(|| matching(WildMatch::new_case_insensitive(text)))
+    }
+
+    fn not_found(&self, text: &str) -> Error {
+        let error = Error::invalid(format!("the source has no table `{text}`, or this user may not see it"));
+        match nearest(text, self.listing.entries.iter().map(|entry| self.label(&entry.name))) {
+            Some(nearest) => error.advise(format!("The nearest is `{nearest}`, and `tranche ls` lists all")),
+            None => error.advise("It lists no table at all: check the database's name, and the user's rights"),
+        }
+    }
+
+    fn excluded(&self, warnings: &mut Vec<String>) -> Result<BTreeSet<&'a TableName>> {
+        let mut excluded = BTreeSet::new();
+        for text in &self.job.exclude_tables {
+            let found = if is_pattern(text) { self.matching(text) } else { self.named(text) };
+            match found[..] {
+                [] if is_pattern(text) => warnings.push(format!("`excludeTables`: `{text}` matches no table")),
+                [] => return Err(self.not_found(text).context("`excludeTables`")),
+                [Entry { kind: EntryKind::Partition, .. }] => {
+                    return Err(Error::invalid(format!(
+                        "`excludeTables`: `{text}` is a partition. Leave its rows out with `where`"
+                    )));
+                }
+                _ => excluded.extend(found.into_iter().map(|entry| &entry.name)),
+            }
+        }
+        Ok(excluded)
+    }
+
+    fn resolve(&self) -> Result<(Vec<TableSpec>, Vec<String>)> {
+        let mut warnings = Vec::new();
+        let every = [Table { from: "*".into(), ..Table::default() }];
+        let entries = if self.job.tables.is_empty() { &every[..] } else { &self.job.tables };
+        let found: Vec<_> = entries
+            .iter()
+            .map(|entry| if entry.query.is_empty() { self.named(&entry.from) } else { Vec::new() })
+            .collect();
+        let mut taken = self.excluded(&mut warnings)?;
+        taken.extend(found.iter().flatten().map(|entry| &entry.name));
+        let mut specs = Vec::new();
+        for (entry, found) in entries.iter().zip(&found) {
+            match found[..] {
+                [] if !entry.query.is_empty() => specs.push(self.spec(entry, None)),
+                [] if is_pattern(&entry.from) => {
+                    let matching = self.matching(&entry.from);
+                    if matching.is_empty() {
+                        return Err(self.nothing_matches(&entry.from));
+                    }
+                    let fresh = matching.into_iter().filter(|table| taken.insert(&table.name));
+                    specs.extend(fresh.map(|table| self.spec(entry, Some(&table.name))));
+                }
+                [] => return Err(self.not_found(&entry.from)),
+                [table] => specs.push(self.spec(entry, Some(&table.name))),
+                _ => {
+                    let names: Vec<_> = found.iter().map(|table| table.name.to_string()).collect();
+                    return Err(Error::invalid(format!(
+                        "`{}` could be {}. Name one of them in full",
+                        entry.from,
+                        names.join(" or ")
+                    )));
+                }
+            }
+        }
+        // The rows of an heir that the job copies or excludes must not come with its parent's.
+        let heirs =
+            self.listing.entries.iter().filter(|heir| heir.kind == EntryKind::Table && taken.contains(&heir.name));
+        let parents: BTreeSet<_> = heirs.flat_map(|heir| &heir.parents).collect();
+        specs.iter_mut().for_each(|spec| spec.only = spec.from.as_ref().is_some_and(|name| parents.contains(name)));
+        self.check(&specs)?;
+        Ok((specs, warnings))
+    }
+
+    fn nothing_matches(&self, pattern: &str) -> Error {
+        match self.listing.engine.as_str() {
+            "files" => {
+                Error::invalid("this version of Tranche reads only databases. A SQLite file is given as sqlite://PATH")
+            }
+            _ if self.job.tables.is_empty() => {
+                Error::invalid("the source lists no table. Check the database's name, and the user's rights")
+            }
+            _ => self.not_found(pattern),
+        }
+    }
+
+    fn spec(&self, entry: &Table, from: Option<&TableName>) -> TableSpec {
+        let settings =
+            overlay(&self.job.settings.clone().unwrap_or_default(), &entry.settings.clone().unwrap_or_default());
+        let to = self.target(&settings, from.unwrap_or(&TableName::default()));
+        let to_label = to.short(self.abilities.default_schema.as_deref());
+        TableSpec {
+            from_label: from.map_or_else(|| to_label.clone(), |name| self.label(name)),
+            from: from.cloned(),
+            entry: Table { from: String::new(), settings: None, ..entry.clone() },
+            only: false,
+            to,
+            to_label,
+            settings,
+        }
+    }
+
+    fn target(&self, settings: &Settings, from: &TableName) -> TableName {
+        let word = |name: &str| {
+            let name = apply_names(settings.names(), name);
+            if self.abilities.files { as_folder(&name) } else { name }
+        };
+        let (schema, table) = (word(from.schema.as_deref().unwrap_or_default()), word(&from.name));
+        let fill = |template: &str| {
+            template.split("{table}").map(|part| part.replace("{schema}", &schema)).collect::<Vec<_>>().join(&table)
+        };
+        let template = settings.to.as_deref().unwrap_or("{table}");
+        let Some(default_schema) = &self.abilities.default_schema else { return TableName::new(None, fill(template)) };
+        let keeps_schema =
+            settings.to.is_none() && self.listing.engine == "postgres" && self.abilities.engine == "postgres";
+        let mut name = match template.split_once('.') {
+            Some((schema, table)) => TableName::new(Some(&fill(schema)), fill(table)),
+            None => TableName::new(Some(if keeps_schema { &schema } else { default_schema }), fill(template)),
+        };
+        if self.abilities.folds_case && self.abilities.engine != "sqlite" {
+            name.name = name.name.to_lowercase();
+        }
+        name
+    }
+
+    fn check(&self, specs: &[TableSpec]) -> Result<()> {
+        if specs.is_empty() {
+            return Err(Error::invalid("`excludeTables` leaves no table to copy"));
+        }
+        let entries = specs.iter().map(|spec| (&spec.entry.before, &spec.entry.after));
+        let has_sql =
+            entries.chain([(&self.job.before, &self.job.after)]).any(|(before, after)| before.len() + after.len() > 0);
+        if has_sql && self.abilities.files {
+            return Err(Error::invalid("`before` and `after` are SQL for the sink, and a folder runs none"));
+        }
+        let mut targets = BTreeMap::new();
+        for spec in specs {
+            if !self.abilities.modes.contains(&spec.mode()) {
+                let modes: Vec<_> = self.abilities.modes.iter().map(|mode| mode.word()).collect();
+                return Err(Error::invalid(format!(
+                    "the sink has no mode `{}`. It has {}",
+                    spec.mode().word(),
+                    modes.join(", ")
+                )));
+            }
+            let target =
+                if self.abilities.folds_case { spec.to.to_string().to_lowercase() } else { spec.to.to_string() };
+            if let Some(other) = targets.insert(target, &spec.from_label) {
+                let error = Error::invalid(format!(
+                    "`{other}` and `{}` would both land on `{}`",
+                    spec.from_label, spec.to_label
+                ));
+                return Err(error.advise("Tell them apart with `to`, such as `to: \"{schema}_{table}\"`"));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tranche_proto::Mode;
+
+    use super::*;
+
+    fn resolve(job: &str, sink: &str) -> Result<String> {
+        let names = ["public.Orders", "public.audit_log", "sales.leads", "sales.a/b", "old.leads"];
+        let entries = names
+            .map(|name| name.split_once('.').unwrap())
+            .map(|(schema, name)| Entry::new(TableName::new(Some(schema), name), EntryKind::Table));
+        let listing = Listing {
+            engine: "postgres".into(),
+            default_schema: Some("public".into()),
+            entries: entries.into(),
+            ..Listing::default()
+        };
+        let files = sink == "files";
+        let abilities = Abilities {
+            engine: sink.into(),
+            modes: vec![Mode::Insert],
+            files,
+            default_schema: (!files).then(|| "public".into()),
+            folds_case: false,
+        };
+        let (specs, _) = tables(&tranche_common::job::read(job, &|_| None)?, &listing, &abilities)?;
+        Ok(specs.iter().map(|spec| format!("{}>{}", spec.from_label, spec.to_label)).collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn names_patterns_and_templates_find_their_tables_and_targets() {
+        for (job, sink, found) in [
+            ("{tables: [orders], names: lower}", "mysql", "Orders>orders"),
+            ("{excludeTables: ['*_log', 'sales.*']}", "postgres", "Orders>Orders old.leads>old.leads"),
+            ("{tables: ['sales.*', {from: sales.leads, to: x}]}", "files", "sales.a/b>a%2Fb sales.leads>x"),
+            (
+                "{tables: ['*.leads'], to: 'app.{schema}_{table}'}",
+                "mysql",
+                "sales.leads>app.sales_leads old.leads>app.old_leads",
+            ),
+        ] {
+            assert_eq!(resolve(job, sink).unwrap(), found);
+        }
+    }
+
+    #[test]
+    fn what_is_missing_or_ambiguous_is_refused() {
+        for (job, words) in [
+            ("{tables: [ordres]}", "The nearest is `Orders`"),
+            ("{tables: ['x*']}", "no table `x*`"),
+            ("{tables: [leads]}", "sales.leads or old.leads"),
+            ("{tables: ['*.leads']}", "would both land on `leads`"),
+            ("{excludeTables: [audit]}", "no table `audit`"),
+            ("{tables: [orders], mode: merge}", "no mode `merge`"),
+        ] {
+            assert!(resolve(job, "files").unwrap_err().message.contains(words), "{job}");
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Tables that foreign keys join are published together, parents first.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tranche_common::Error;
+use tranche_common::job::ModeExt;
+
+use super::run::{Run, Work};
+use super::table::Table;
+use crate::records::{Phase, TableId};
+
+type Links = BTreeMap<TableId, BTreeSet<TableId>>;
+
+#[derive(Default)]
+pub struct Groups {
+    /// Each group's tables. Empty when a plan has changed.
+    members: Vec<Vec<TableId>>,
+    parents: Links,
+    /// The tables without which one cannot be published.
+    needs: Links,
+    /// The layers of the publications that are under way, by their first table.
+    pub under_way: BTreeMap<TableId, Vec<Vec<TableId>>>,
+}
+
+impl Groups {
+    pub fn forget_plans(&mut self) {
+        self.members.clear();
+    }
+
+    fn find(&mut self, tables: &BTreeMap<TableId, Table>) {
+        let ids: BTreeMap<_, _> = tables.iter().map(|(id, table)| (&table.record.spec.to, *id)).collect();
+        let mut joined = Links::new();
+        for (id, Table { plan, .. }) in tables {
+            let created =
+                plan.draft.definition.foreign_keys.iter().map(|key| &key.parent).filter(|_| plan.target.creates);
+            let others = |name| ids.get(name).copied().filter(|other| other != id);
+            let parents: BTreeSet<_> = created.chain(&plan.target.parents).filter_map(others).collect();
+            let children = plan.target.children.iter().filter(|_| plan.spec().mode().overwrites()).filter_map(others);
+            let needs: BTreeSet<_> = parents.iter().copied().chain(children).collect();
+            for other in &needs {
+                joined.entry(*id).or_default().insert(*other);
+                joined.entry(*other).or_default().insert(*id);
+            }
+            self.parents.insert(*id, parents);
+            self.needs.insert(*id, needs);
+        }
+        let mut seen = BTreeSet::new();
+        for id in tables.keys() {
+            let (mut group, mut next) = (Vec::new(), vec![*id]);
+            while let Some(id) = next.pop() {
+                if seen.insert(id) {
+                    group.push(id);
+                    next.extend(joined.get(&id).into_iter().flatten());
+                }
+            }
+            self.members.extend((!group.is_empty()).then_some(group));
+        }
+    }
+
+    /// Tables in a circle, and those below it, share the last layer.
+    fn layers(&self, mut rest: BTreeSet<TableId>) -> Vec<Vec<TableId>> {
+        let mut layers = Vec::new();
+        while !rest.is_empty() {
+            let free: Vec<_> = rest.iter().copied().filter(|id| self.parents[id].is_disjoint(&rest)).collect();
+            let layer = if free.is_empty() { rest.iter().copied().collect() } else { free };
+            rest.retain(|id| !layer.contains(id));
+            layers.push(layer);
+        }
+        layers
+    }
+}
+
+impl Run {
+    pub(super) fn queue_publications(&mut self) {
+        if self.groups.members.is_empty() {
+            self.groups.find(&self.tables);
+        }
+        let (mut due, mut held_back) = (Vec::new(), Vec::new());
+        for group in &self.groups.members {
+            let tables = || group.iter().map(|id| (*id, &self.tables[id]));
+            let is_behind = tables().any(|(_, table)| table.record.phase < Phase::Sealed && !table.is_failed());
+            if is_behind || group.iter().any(|id| self.groups.under_way.contains_key(id)) {
+                continue;
+            }
+            let sealed = tables().filter(|(_, table)| table.record.phase == Phase::Sealed && !table.is_failed());
+            let sealed: BTreeSet<_> = sealed.map(|(id, _)| id).collect();
+            let is_missing = |id: &&TableId| !sealed.contains(id) && self.tables[id].record.phase <= Phase::Sealed;
+            let waiting = sealed.iter().find_map(|id| Some((*id, *self.groups.needs[id].iter().find(is_missing)?)));
+            match waiting {
+                Some(waiting) => held_back.push(waiting),
+                None if !sealed.is_empty() => due.push(self.groups.layers(sealed)),
+                None => {}
+            }
+        }
+        for (id, missing) in held_back {
+            let missing = &self.tables[&missing].record.spec.to_label;
+            self.fail_table(
+                id,
+                Error::failed(format!(
+                    "its rows are copied, and wait for `{missing}`, to which a foreign key joins it"
+                )),
+            );
+        }
+        for layers in due {
+            self.queue(Work::Publish(layers[0][0]));
+            self.groups.under_way.insert(layers[0][0], layers);
+        }
+    }
+}

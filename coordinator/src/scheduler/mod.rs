@@ -1,0 +1,153 @@
+//! The pure state machine: events and the time go in, records to store and orders for workers come out.
+
+mod groups;
+mod leases;
+mod pace;
+mod reports;
+mod retry;
+mod run;
+#[cfg(test)]
+mod simulation;
+mod snapshot;
+mod steps;
+mod table;
+mod view;
+
+use std::collections::BTreeMap;
+
+pub use retry::Policy;
+pub use run::Run;
+pub use table::{Sizes, Table, first_ranges, pieces};
+use tranche_common::task::{Outcome, Report, Task};
+use tranche_common::{Error, Result};
+use tranche_proto::{Lease, State};
+
+use crate::records::Millis;
+use crate::store::Write;
+
+/// A lease, or a worker, that is not heard of for this long is given up.
+pub const LEASE_MILLIS: Millis = 10_000;
+
+pub enum Order {
+    Grant(Lease, Box<Task>),
+    Revoke(Lease),
+    Forget(String),
+}
+
+/// The changes are stored before anything else here is acted on.
+#[derive(Default)]
+pub struct Effects {
+    pub changes: Vec<Vec<Write>>,
+    pub orders: Vec<(String, Order)>,
+    pub answers: Vec<(u64, Result<Outcome>)>,
+    pub stopped: Vec<String>,
+}
+
+struct Worker {
+    slots: u32,
+    heard_at: Millis,
+}
+
+/// Who holds a lease, and until when.
+#[derive(Clone)]
+struct Holder {
+    worker: String,
+    expires: Millis,
+}
+
+/// A task outside any run, whose outcome is not stored.
+struct Errand {
+    session: String,
+    task: Task,
+    holder: Option<Holder>,
+}
+
+#[derive(Default)]
+pub struct Scheduler {
+    pub now: Millis,
+    workers: BTreeMap<String, Worker>,
+    runs: BTreeMap<String, Run>,
+    errands: BTreeMap<u64, Errand>,
+    last_errand: u64,
+    effects: Effects,
+}
+
+impl Scheduler {
+    pub fn start(&mut self, mut run: Run) {
+        run.start(self.now);
+        self.runs.insert(run.record.id.clone(), run);
+    }
+
+    pub fn run(&self, id: &str) -> Option<&Run> {
+        self.runs.get(id)
+    }
+
+    pub fn pause(&mut self, id: &str) {
+        if let Some(run) = self.runs.get_mut(id) {
+            run.stop(State::Paused, self.now);
+        }
+    }
+
+    /// Gives the number under which the answer will come.
+    pub fn ask(&mut self, session: &str, task: Task) -> u64 {
+        self.last_errand += 1;
+        self.errands.insert(self.last_errand, Errand { session: session.to_owned(), task, holder: None });
+        self.last_errand
+    }
+
+    /// Drops a session's errands, and lets the workers close its connections.
+    pub fn end_session(&mut self, session: &str) {
+        for (id, _) in self.errands.extract_if(.., |_, errand| errand.session == session) {
+            self.effects.answers.push((id, Err(Error::failed("nobody waits for the answer"))));
+        }
+        let orders = self.workers.keys().map(|worker| (worker.clone(), Order::Forget(session.to_owned())));
+        self.effects.orders.extend(orders);
+    }
+
+    /// False: the lease no longer holds, and nothing was recorded.
+    pub fn report(&mut self, lease: &Lease, report: Report) -> bool {
+        if let Some(run) = self.runs.get_mut(&lease.run) {
+            return run.report(lease.epoch, report, self.now);
+        }
+        if self.errands.get(&lease.epoch).is_none_or(|errand| errand.session != lease.run) {
+            return false;
+        }
+        let answer = match report {
+            Report::Done(outcome) => Ok(outcome),
+            Report::Failed(error) => Err(error),
+            _ => return true,
+        };
+        self.errands.remove(&lease.epoch);
+        self.effects.answers.push((lease.epoch, answer));
+        true
+    }
+
+    /// How long the reader of these rows must wait.
+    pub fn pace(&mut self, lease: &Lease, rows: u64, bytes: u64) -> Millis {
+        self.runs.get_mut(&lease.run).map_or(0, |run| run.pace(lease.epoch, rows, bytes, self.now))
+    }
+
+    /// Acts on the time and on all events since the last call.
+    pub fn decide(&mut self) -> Effects {
+        self.expire();
+        for run in self.runs.values_mut() {
+            run.advance(self.now);
+        }
+        self.dispatch();
+        for run in self.runs.values_mut() {
+            self.effects.changes.append(&mut run.changes);
+            let revoked = run
+                .revoked
+                .drain(..)
+                .map(|(worker, epoch)| (worker, Order::Revoke(Lease { run: run.record.id.clone(), epoch })));
+            self.effects.orders.extend(revoked);
+        }
+        let stopped: Vec<_> =
+            self.runs.extract_if(.., |_, run| run.record.state != State::Running).map(|(id, _)| id).collect();
+        for id in stopped {
+            self.end_session(&id);
+            self.effects.stopped.push(id);
+        }
+        std::mem::take(&mut self.effects)
+    }
+}

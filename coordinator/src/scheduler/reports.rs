@@ -1,0 +1,303 @@
+//! What a worker's report means for a run.
+
+use std::time::Duration;
+
+use tranche_common::job::JobExt;
+use tranche_common::plan::{TablePlan, Target};
+use tranche_common::range::{Bounds, Ending, Progress, RangeId};
+use tranche_common::sink::{Published, Sealed};
+use tranche_common::source::Access;
+use tranche_common::task::{Outcome, Report};
+use tranche_common::{Error, ErrorKind, Result, digest};
+
+use super::retry::Policy;
+use super::run::{Leased, Run, Work};
+use super::table::{Table, first_ranges, pieces};
+use crate::records::{Millis, Phase, RangeRecord, TableId, Totals};
+
+/// A task that has outlived this many workers is taken to be what kills them.
+const MOST_LOSSES: u32 = 20;
+/// After this, a table that keeps changing is read in one query.
+const MOST_PARALLEL_RECOPIES: u32 = 1;
+
+impl Run {
+    pub(super) fn report(&mut self, epoch: u64, report: Report, now: Millis) -> bool {
+        let Some(leased) = self.leases.get_mut(&epoch) else { return false };
+        let (work, snapshot) = (leased.work, leased.snapshot);
+        match (report, work) {
+            (Report::Holding(snapshot), Work::Hold) => {
+                let worker = leased.holder.worker.clone();
+                self.faults.remove(&work);
+                self.hold(snapshot, worker);
+            }
+            // A report that was sent twice can arrive after a later one.
+            (Report::Checkpoint(progress), Work::Copy(id, range)) if progress.read >= leased.reported => {
+                (leased.reported, leased.in_flight) = (progress.read, 0);
+                if progress.end.is_some() {
+                    self.leases.remove(&epoch);
+                }
+                self.faults.remove(&work);
+                self.checkpoint(id, range, progress);
+            }
+            (Report::Done(outcome), _) => {
+                self.leases.remove(&epoch);
+                self.faults.remove(&work);
+                if let Err(error) = self.done(work, outcome, now) {
+                    self.give_up(work, error, now);
+                }
+            }
+            (Report::Failed(error), _) => {
+                self.leases.remove(&epoch);
+                self.failed(work, snapshot, error, now);
+            }
+            _ => {}
+        }
+        true
+    }
+
+    pub(super) fn lose(&mut self, epoch: u64, now: Millis) {
+        let Some(Leased { work, holder, .. }) = self.leases.remove(&epoch) else { return };
+        self.revoked.push((holder.worker, epoch));
+        if work == Work::Hold && self.snapshot_number() != 0 {
+            return self.lose_snapshot();
+        }
+        self.requeue(
+            work,
+            Error::failed("every worker that took it up was lost. Look at their memory and their logs"),
+            now,
+        );
+    }
+
+    fn requeue(&mut self, work: Work, error: Error, now: Millis) {
+        let faults = self.faults.entry(work).or_default();
+        faults.losses += 1;
+        if faults.losses > MOST_LOSSES { self.give_up(work, error, now) } else { self.queue(work) }
+    }
+
+    fn failed(&mut self, work: Work, snapshot: u32, error: Error, now: Millis) {
+        let held = self.snapshot_number();
+        if work == Work::Hold && held != 0 {
+            return self.lose_snapshot();
+        }
+        if error.kind == ErrorKind::SnapshotLost && snapshot != 0 {
+            if snapshot == held {
+                self.lose_snapshot();
+            }
+            return self.requeue(work, error, now);
+        }
+        if error.kind != ErrorKind::Passing {
+            return self.give_up(work, error, now);
+        }
+        let faults = self.faults.entry(work).or_default();
+        faults.count += 1;
+        let elapsed = Duration::from_millis(now - *faults.since.get_or_insert(now));
+        match Policy::of(&self.job).wait(faults.count, elapsed) {
+            Some(wait) => {
+                faults.last = Some(error);
+                self.waiting.insert(work, now + wait.as_millis() as Millis);
+            }
+            None => {
+                let error = error.advise(format!("It was tried {} times, as `retry` allows", faults.count));
+                self.give_up(work, error, now);
+            }
+        }
+    }
+
+    fn give_up(&mut self, work: Work, error: Error, now: Millis) {
+        match work {
+            Work::Hold => self.cannot_hold(error, now),
+            Work::Run => self.fail_run(error, now),
+            Work::Publish(first) => {
+                for id in self.groups.under_way.remove(&first).into_iter().flatten().flatten() {
+                    // Refused rows roll the publication back. After any other fault it may have gone through.
+                    self.note(id, |record| error.kind == ErrorKind::Data && std::mem::take(&mut record.publishing));
+                    self.fail_table(id, error.clone());
+                }
+            }
+            Work::Table(id) | Work::Split(id, _) | Work::Copy(id, _) => self.fail_table(id, error),
+        }
+    }
+
+    fn table(&mut self, id: TableId) -> Result<&mut Table> {
+        self.tables.get_mut(&id).ok_or_else(|| Error::failed("the run has no such table"))
+    }
+
+    fn enter_phase(&mut self, id: TableId, phase: Phase) {
+        self.note(id, |record| {
+            record.phase = phase;
+            true
+        });
+        self.queue_table(id);
+    }
+
+    fn checkpoint(&mut self, id: TableId, range: RangeId, progress: Progress) {
+        let Some(table) = self.tables.get_mut(&id) else { return };
+        let mut bounds = table.ranges[&range].bounds.clone();
+        let mut change = Vec::new();
+        let mut rest = None;
+        if progress.end == Some(Ending::HandedBack) && progress.cursor != bounds.high {
+            let high = std::mem::replace(&mut bounds.high, progress.cursor.clone());
+            let bounds = Bounds { low: progress.cursor.clone(), high, nulls: bounds.nulls };
+            let (range, write) = table.add_range(RangeRecord { bounds, uncut: true, ..RangeRecord::default() });
+            change.extend([write, table.save()]);
+            rest = Some(Work::Split(id, range));
+        }
+        change.push(table.put_range(range, Some(RangeRecord { bounds, uncut: false, progress })));
+        self.changes.push(change);
+        rest.into_iter().for_each(|work| self.queue(work));
+        self.check_copy(id);
+    }
+
+    fn check_copy(&mut self, id: TableId) {
+        let table = &self.tables[&id];
+        let (Totals { read, written, skipped, .. }, spec) = (table.record.totals, table.plan.spec());
+        if skipped > spec.skippable_rows() {
+            let error =
+                Error::data(format!("{skipped} rows are bad, and `badRows` lets {} be skipped", spec.skippable_rows()));
+            self.fail_table(id, error.advise("Raise `skip`, and run the job again"));
+        } else if table.is_copied() && spec.counts_rows() && read != written + skipped {
+            self.fail_table(
+                id,
+                Error::changed(format!("{read} rows were read, but the sink counts {}", written + skipped)),
+            );
+        } else if table.is_copied() {
+            self.enter_phase(id, Phase::Recheck);
+        }
+    }
+
+    fn done(&mut self, work: Work, outcome: Outcome, now: Millis) -> Result<()> {
+        match (work, outcome) {
+            (Work::Run, _) => self.leave_stage(now),
+            (Work::Split(id, range), Outcome::Cut(cuts)) => {
+                let table = self.table(id)?;
+                let pieces = pieces(&table.ranges[&range].bounds, &cuts)
+                    .into_iter()
+                    .map(|piece| (piece.uncut, table.add_range(piece)));
+                let pieces: Vec<_> = pieces.collect();
+                let switch = vec![table.put_range(range, None), table.save()];
+                for (uncut, (piece, write)) in pieces {
+                    self.changes.push(vec![write]);
+                    self.queue(if uncut { Work::Split(id, piece) } else { Work::Copy(id, piece) });
+                }
+                self.changes.push(switch);
+            }
+            (Work::Table(id), Outcome::Targeted(target)) => self.targeted(id, *target)?,
+            (Work::Table(id), Outcome::Rechecked { marks, fingerprint }) => self.rechecked(id, &marks, fingerprint)?,
+            (Work::Table(id), Outcome::Sealed(sealed)) => self.sealed(id, sealed)?,
+            (Work::Table(id), Outcome::Nothing) => match self.table(id)?.record.phase {
+                Phase::Discard => self.start_over(id)?,
+                Phase::After => self.enter_phase(id, Phase::CleanUp),
+                _ => {
+                    self.enter_phase(id, Phase::Done);
+                    let parts = self.table(id)?.delete_parts();
+                    self.changes.push(vec![parts]);
+                }
+            },
+            (Work::Publish(first), Outcome::Published(published)) => self.published(first, published)?,
+            (_, outcome) => return Err(Error::failed(format!("a worker answered {work:?} with {outcome:?}"))),
+        }
+        Ok(())
+    }
+
+    fn targeted(&mut self, id: TableId, target: Target) -> Result<()> {
+        let slots = self.job.slots();
+        let table = self.table(id)?;
+        let mut changes = Vec::new();
+        let phase = table.record.phase;
+        if phase == Phase::Prepare {
+            table.record.warnings.extend(table.plan.warnings(&target).cloned());
+        }
+        if target != table.plan.target {
+            changes = table.set_plan(TablePlan { target, ..TablePlan::clone(&table.plan) });
+        }
+        if phase == Phase::Prepare {
+            changes.extend(first_ranges(&table.plan, slots).into_iter().map(|range| vec![table.add_range(range).1]));
+        }
+        table.prepared = phase != Phase::Design;
+        self.changes.append(&mut changes);
+        if phase == Phase::Design {
+            self.groups.forget_plans();
+            self.enter_phase(id, Phase::Prepare);
+        } else {
+            self.enter_phase(id, Phase::Copy);
+            self.check_copy(id);
+        }
+        Ok(())
+    }
+
+    fn rechecked(&mut self, id: TableId, marks: &[String], fingerprint: Option<u64>) -> Result<()> {
+        let table = self.table(id)?;
+        if !table.plan.source.marks.iter().all(|mark| marks.contains(mark)) {
+            return Err(Error::changed("it was altered or emptied during the run"));
+        }
+        let copied = table.ranges.values().fold(0, |sum, range| range.progress.fingerprint.wrapping_add(sum));
+        let has_moved = fingerprint.is_some_and(|now| now != copied);
+        table.record.recopies += u32::from(has_moved);
+        self.enter_phase(id, if has_moved { Phase::Discard } else { Phase::Seal });
+        Ok(())
+    }
+
+    fn start_over(&mut self, id: TableId) -> Result<()> {
+        let uses_snapshot = self.record.uses_snapshot;
+        let table = self.table(id)?;
+        let mut plan = TablePlan::clone(&table.plan);
+        plan.draft.tag = digest(&plan.draft.tag);
+        if table.record.recopies > MOST_PARALLEL_RECOPIES || !uses_snapshot {
+            plan.source.access = Access::default();
+        }
+        table.reset();
+        table.record.warnings.push("it has no key and changed while it was read, so it was copied again".into());
+        let mut changes = table.set_plan(plan);
+        self.changes.append(&mut changes);
+        self.enter_phase(id, Phase::Design);
+        Ok(())
+    }
+
+    fn sealed(&mut self, id: TableId, sealed: Sealed) -> Result<()> {
+        let table = self.table(id)?;
+        if sealed.lost.is_empty() {
+            table.record.replaces = sealed.replaces;
+            table.record.warnings.extend(sealed.warnings);
+            self.enter_phase(id, Phase::Sealed);
+            return Ok(());
+        }
+        self.reopen(id)?;
+        let table = self.table(id)?;
+        let lost: Vec<_> =
+            sealed.lost.iter().filter_map(|range| Some((*range, table.ranges.get(range)?.bounds.clone()))).collect();
+        let emptied = lost.into_iter().map(|(range, bounds)| {
+            vec![table.put_range(range, Some(RangeRecord { bounds, ..RangeRecord::default() }))]
+        });
+        let mut changes = emptied.collect();
+        self.changes.append(&mut changes);
+        Ok(())
+    }
+
+    /// Takes a table back to where it finds out what the sink has lost, and copies that again.
+    fn reopen(&mut self, id: TableId) -> Result<()> {
+        let table = self.table(id)?;
+        table.reopened += 1;
+        if table.reopened > MOST_LOSSES {
+            return Err(Error::changed("the sink keeps losing rows that it has taken"));
+        }
+        (table.prepared, table.record.publishing) = (false, false);
+        self.enter_phase(id, Phase::Copy);
+        Ok(())
+    }
+
+    fn published(&mut self, first: TableId, published: Published) -> Result<()> {
+        let tables = self.groups.under_way.remove(&first).unwrap_or_default().concat();
+        let Published::Done { warnings } = published else {
+            for id in tables {
+                self.reopen(id).unwrap_or_else(|error| self.fail_table(id, error));
+            }
+            return Ok(());
+        };
+        self.table(first)?.record.group_warnings.extend(warnings);
+        for id in tables {
+            let has_after = !self.table(id)?.record.spec.entry.after.is_empty();
+            self.enter_phase(id, if has_after { Phase::After } else { Phase::CleanUp });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! When a step that met a passing fault is tried again, and when no more.
+
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use tranche_common::Error;
+use tranche_common::job::duration;
+use tranche_proto::Job;
+
+use crate::records::Millis;
+
+const FIRST_WAIT: Duration = Duration::from_millis(500);
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(30 * 60);
+
+#[derive(Clone, Copy)]
+pub struct Policy {
+    first_wait: Duration,
+    count: Option<u32>,
+    patience: Option<Duration>,
+}
+
+/// A step's faults since it last made progress.
+#[derive(Default)]
+pub struct Faults {
+    pub count: u32,
+    pub since: Option<Millis>,
+    pub last: Option<Error>,
+    /// Lost workers and lost snapshots, which cost no attempt.
+    pub losses: u32,
+}
+
+impl Policy {
+    pub fn of(job: &Job) -> Self {
+        let retry = job.retry.clone().unwrap_or_default();
+        // Both were checked when the job came in.
+        let given = |text: &str| duration("", text).ok().flatten();
+        Self {
+            first_wait: given(&retry.interval).unwrap_or(FIRST_WAIT),
+            count: retry.count,
+            patience: given(&retry.r#for).or(retry.count.is_none().then_some(PATIENCE)),
+        }
+    }
+
+    /// The wait after a step's `faults`th fault, the first of which is `elapsed` ago. `None`: give up.
+    pub fn wait(&self, faults: u32, elapsed: Duration) -> Option<Duration> {
+        if self.count.is_some_and(|count| faults > count) || self.patience.is_some_and(|patience| elapsed >= patience) {
+            return None;
+        }
+        let waits =
+            ExponentialBuilder::new().with_min_delay(self.first_wait).with_max_delay(LONGEST_WAIT.max(self.first_wait));
+        let wait = waits.without_max_times().build().nth(faults.clamp(1, 32) as usize - 1)?;
+        Some(self.patience.map_or(wait, |patience| wait.min(patience - elapsed)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tranche_proto::Retry;
+
+    use super::*;
+
+    #[test]
+    fn waits_double_until_the_count_or_the_time_is_spent() {
+        let policy = |count, time: &str| {
+            Policy::of(&Job {
+                retry: Some(Retry { count, interval: "2s".into(), r#for: time.into() }),
+                ..Job::default()
+            })
+        };
+        let wait = |policy: Policy, faults, seconds| {
+            policy.wait(faults, Duration::from_secs(seconds)).map(|wait| wait.as_secs())
+        };
+        assert_eq!(
+            [1, 2, 3, 4].map(|faults| wait(policy(Some(3), ""), faults, 9999)),
+            [Some(2), Some(4), Some(8), None]
+        );
+        assert_eq!([0, 290, 300].map(|seconds| wait(policy(None, "5m"), 99, seconds)), [Some(60), Some(10), None]);
+        assert_eq!(wait(policy(None, ""), 1, 1800), None);
+    }
+}

@@ -1,0 +1,254 @@
+//! One run: what is ready, what is leased, what waits for a retry, and when it is over.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tranche_common::job::JobExt;
+use tranche_common::range::RangeId;
+use tranche_common::{Error, ErrorKind, Result};
+use tranche_proto::{Job, State};
+
+use super::Holder;
+use super::groups::Groups;
+use super::pace::Pace;
+use super::retry::Faults;
+use super::snapshot::Snapshots;
+use super::table::Table;
+use crate::records::{Millis, Phase, RunRecord, Stage, TableId, keys};
+use crate::store::Write;
+
+/// At most one lease on each holds at a time. The step itself follows from the records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Work {
+    Hold,
+    Run,
+    /// Publishes this table and those that go with it.
+    Publish(TableId),
+    Table(TableId),
+    Split(TableId, RangeId),
+    Copy(TableId, RangeId),
+}
+
+impl Work {
+    pub fn table(self) -> Option<TableId> {
+        match self {
+            Self::Hold | Self::Run => None,
+            Self::Publish(table) | Self::Table(table) | Self::Split(table, _) | Self::Copy(table, _) => Some(table),
+        }
+    }
+}
+
+pub(super) struct Leased {
+    pub work: Work,
+    pub holder: Holder,
+    /// The number of the snapshot that it reads, or 0.
+    pub snapshot: u32,
+    /// The range's rows at this lease's last checkpoint, and those read since.
+    pub reported: u64,
+    pub in_flight: u64,
+}
+
+pub struct Run {
+    pub record: RunRecord,
+    pub tables: BTreeMap<TableId, Table>,
+    /// With its passwords.
+    pub job: Job,
+    /// Yet to be stored.
+    pub changes: Vec<Vec<Write>>,
+    pub(super) revoked: Vec<(String, u64)>,
+    pub(super) leases: BTreeMap<u64, Leased>,
+    pub(super) last_epoch: u64,
+    /// The largest table first.
+    ready: BTreeSet<(std::cmp::Reverse<u64>, Option<TableId>, Work)>,
+    pub(super) waiting: BTreeMap<Work, Millis>,
+    pub(super) faults: BTreeMap<Work, Faults>,
+    pub(super) snapshots: Snapshots,
+    pub(super) groups: Groups,
+    pub(super) pace: Pace,
+    /// Some table has moved on, which may concern the others.
+    pub(super) stirred: bool,
+}
+
+impl Run {
+    pub fn new(record: RunRecord) -> Self {
+        Self {
+            job: record.job.clone(),
+            record,
+            tables: BTreeMap::new(),
+            changes: Vec::new(),
+            revoked: Vec::new(),
+            leases: BTreeMap::new(),
+            last_epoch: 0,
+            ready: BTreeSet::new(),
+            waiting: BTreeMap::new(),
+            faults: BTreeMap::new(),
+            snapshots: Snapshots::default(),
+            groups: Groups::default(),
+            pace: Pace::default(),
+            stirred: true,
+        }
+    }
+
+    /// `parts` are the records under [`keys::parts`], in order.
+    pub fn load(record: RunRecord, parts: &[(String, Vec<u8>)]) -> Result<Self> {
+        let mut run = Self::new(record);
+        let (prefix, length) = (keys::parts(&run.record.id), keys::table(&run.record.id, 0).len());
+        for parts in parts.chunk_by(|(one, _), (next, _)| one.get(..length) == next.get(..length)) {
+            let (key, record) = &parts[0];
+            if let Some(id) = key.strip_prefix(&prefix).and_then(|id| id.parse().ok()) {
+                run.tables.insert(id, Table::load(key.clone(), serde_json::from_slice(record)?, parts)?);
+            }
+        }
+        Ok(run)
+    }
+
+    pub fn save(&self) -> Write {
+        Write::json(keys::run(&self.record.id), &self.record)
+    }
+
+    pub(super) fn store(&mut self) {
+        self.changes.push(vec![self.save()]);
+    }
+
+    pub(super) fn start(&mut self, now: Millis) {
+        let record = &mut self.record;
+        (record.state, record.error, record.ended_at) = (State::Running, None, None);
+        record.incarnation += 1;
+        self.last_epoch = u64::from(record.incarnation) << 32;
+        self.pace = Pace::of(&self.job);
+        let job = Write::json(keys::job(&self.record.job_key), &self.record.id);
+        self.changes.push(vec![self.save(), job]);
+        self.enter(self.record.stage, now);
+    }
+
+    pub(super) fn enter(&mut self, stage: Stage, now: Millis) {
+        let has_work = match stage {
+            Stage::Before => !self.job.before.is_empty(),
+            Stage::After => !self.job.after.is_empty(),
+            Stage::Finish => self.record.has_run_hooks,
+            Stage::Tables | Stage::Discard => true,
+        };
+        if std::mem::replace(&mut self.record.stage, stage) != stage {
+            self.store();
+        }
+        match stage {
+            _ if !has_work => self.leave_stage(now),
+            Stage::Tables => {
+                self.tables.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.queue_table(id))
+            }
+            Stage::Discard => self.stop(State::Paused, now),
+            _ => self.queue(Work::Run),
+        }
+    }
+
+    pub(super) fn leave_stage(&mut self, now: Millis) {
+        match self.record.stage {
+            Stage::Before => self.enter(Stage::Tables, now),
+            Stage::Tables => self.enter(Stage::After, now),
+            Stage::After => self.enter(Stage::Finish, now),
+            Stage::Finish | Stage::Discard => self.stop(State::Succeeded, now),
+        }
+    }
+
+    pub fn stop(&mut self, state: State, now: Millis) {
+        self.withdraw(|_| true);
+        (self.record.state, self.record.ended_at, self.record.totals) = (state, Some(now), self.totals());
+        let is_over = matches!(state, State::Succeeded | State::Cancelled);
+        let job = is_over.then(|| Write::Delete(keys::job(&self.record.job_key)));
+        self.changes.push([self.save()].into_iter().chain(job).collect());
+    }
+
+    fn place_in_queue(&self, work: Work) -> (std::cmp::Reverse<u64>, Option<TableId>, Work) {
+        let source = work.table().and_then(|id| self.tables.get(&id)).map(|table| &table.plan.source);
+        let bytes = source.map_or(u64::MAX, |source| source.rows.saturating_mul(source.row_bytes));
+        (std::cmp::Reverse(bytes), work.table(), work)
+    }
+
+    pub(super) fn queue(&mut self, work: Work) {
+        self.ready.insert(self.place_in_queue(work));
+    }
+
+    pub(super) fn unqueue(&mut self, work: Work) {
+        self.ready.remove(&self.place_in_queue(work));
+    }
+
+    /// Queues whatever the table's phase calls for.
+    pub(super) fn queue_table(&mut self, id: TableId) {
+        self.stirred = true;
+        let Some(table) = self.tables.get(&id).filter(|table| !table.is_failed()) else { return };
+        match table.record.phase {
+            Phase::Unplanned | Phase::Sealed | Phase::Done => {}
+            Phase::Copy if table.prepared => {
+                let open = table.ranges.iter().filter(|(_, range)| range.progress.end.is_none());
+                let works: Vec<_> = open
+                    .map(|(range, record)| if record.uncut { Work::Split(id, *range) } else { Work::Copy(id, *range) })
+                    .collect();
+                works.into_iter().for_each(|work| self.queue(work));
+            }
+            _ => self.queue(Work::Table(id)),
+        }
+    }
+
+    /// Takes work off the queues and away from its workers.
+    pub(super) fn withdraw(&mut self, chosen: impl Fn(Work) -> bool) {
+        self.ready.retain(|(.., work)| !chosen(*work));
+        self.waiting.retain(|work, _| !chosen(*work));
+        self.faults.retain(|work, _| !chosen(*work));
+        let revoked = self.leases.extract_if(.., |_, leased| chosen(leased.work));
+        self.revoked.extend(revoked.map(|(epoch, leased)| (leased.holder.worker, epoch)));
+    }
+
+    pub(super) fn fail_run(&mut self, error: Error, now: Millis) {
+        self.record.error = Some(error);
+        self.stop(State::Failed, now);
+    }
+
+    pub(super) fn fail_table(&mut self, id: TableId, error: Error) {
+        self.withdraw(|work| work.table() == Some(id));
+        let Some(table) = self.tables.get_mut(&id) else { return };
+        table.record.error = Some(match error.kind {
+            ErrorKind::Changed => {
+                error.advise(format!("Copy it again with `--restart-table {}`", table.record.spec.from_label))
+            }
+            _ => error,
+        });
+        self.changes.push(vec![table.save()]);
+        self.stirred = true;
+    }
+
+    /// Does what follows from the events so far, and from the time.
+    pub(super) fn advance(&mut self, now: Millis) {
+        let due: Vec<_> = self.waiting.extract_if(.., |_, due| *due <= now).collect();
+        due.into_iter().for_each(|(work, _)| self.queue(work));
+        let in_tables = |run: &Self| run.record.state == State::Running && run.record.stage == Stage::Tables;
+        while in_tables(self) && std::mem::take(&mut self.stirred) {
+            self.queue_publications();
+            self.mind_snapshot(now);
+        }
+        if in_tables(self) && self.ready.is_empty() && self.leases.is_empty() && self.waiting.is_empty() {
+            if self.tables.values().all(|table| table.record.phase == Phase::Done) {
+                self.leave_stage(now);
+            } else {
+                self.stop(State::Failed, now);
+            }
+        }
+    }
+
+    pub(super) fn next(&self) -> Option<Work> {
+        let (.., work) = *self.ready.first()?;
+        let busy = self.leases.values().filter(|leased| leased.work != Work::Hold).count();
+        let is_blocked = busy >= self.job.slots() as usize || self.snapshots.is_awaited();
+        (work == Work::Hold || !is_blocked).then_some(work)
+    }
+
+    pub(super) fn pace(&mut self, epoch: u64, rows: u64, bytes: u64, now: Millis) -> Millis {
+        self.leases.get_mut(&epoch).into_iter().for_each(|leased| leased.in_flight += rows);
+        self.pace.wait(rows, bytes, now)
+    }
+
+    pub fn warn(&mut self, warning: String) {
+        if !self.record.warnings.contains(&warning) {
+            self.record.warnings.push(warning);
+            self.store();
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! One table of a run: its record, its plan and its ranges.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tranche_common::Result;
+use tranche_common::plan::TablePlan;
+use tranche_common::range::{Bounds, Cut, Progress, RangeId};
+use tranche_common::sink::Delivery;
+
+use crate::records::{Phase, RangeRecord, TableRecord, Totals};
+use crate::store::Write;
+
+const PLAN_PAGE_BYTES: usize = 512 << 10;
+const RANGE_BYTES: u64 = 128 << 20;
+const PAGE_BYTES: u64 = 32 << 20;
+/// A smaller range would cost more in set-up and small files than it gains in balance.
+const FEWEST_RANGE_ROWS: u64 = 50_000;
+const RANGES_FOR_EACH_SLOT: u64 = 4;
+
+pub struct Table {
+    key: String,
+    pub record: TableRecord,
+    /// Empty while the table is unplanned, and once it is done.
+    pub plan: Arc<TablePlan>,
+    pub ranges: BTreeMap<RangeId, RangeRecord>,
+    /// The sink was prepared since the run last started.
+    pub prepared: bool,
+    /// How often the sink was found to have lost rows, in the same time.
+    pub reopened: u32,
+}
+
+pub struct Sizes {
+    pub range_rows: u64,
+    pub page_rows: u64,
+}
+
+impl Sizes {
+    pub fn of(plan: &TablePlan, slots: u32) -> Self {
+        let (settings, width) = (&plan.spec().settings, plan.source.row_bytes.max(1));
+        let share = plan.source.rows / (RANGES_FOR_EACH_SLOT * u64::from(slots));
+        Self {
+            range_rows: settings.range_rows.unwrap_or((RANGE_BYTES / width).min(share.max(FEWEST_RANGE_ROWS))).max(1),
+            page_rows: settings.batch_rows.unwrap_or(PAGE_BYTES / width).max(1),
+        }
+    }
+}
+
+/// Ranges that cover the table whatever it holds.
+pub fn first_ranges(plan: &TablePlan, slots: u32) -> Vec<RangeRecord> {
+    let access = &plan.source.access;
+    // A range that cannot be handed back is not left to an estimate.
+    let is_large = plan.source.rows > Sizes::of(plan, slots).range_rows || !access.unique;
+    let values = RangeRecord { uncut: is_large && !access.key.is_empty(), ..RangeRecord::default() };
+    let nulls = RangeRecord { bounds: Bounds { nulls: true, ..Bounds::default() }, ..RangeRecord::default() };
+    [values].into_iter().chain(access.key.iter().any(|key| key.nullable).then_some(nulls)).collect()
+}
+
+/// The ranges that take a cut range's place.
+pub fn pieces(bounds: &Bounds, cuts: &[Cut]) -> Vec<RangeRecord> {
+    let mut low = bounds.low.clone();
+    let highs = cuts.iter().take(cuts.len().saturating_sub(1)).map(|cut| cut.high.clone()).chain([bounds.high.clone()]);
+    let pieces = highs.enumerate().map(|(index, high)| RangeRecord {
+        bounds: Bounds { low: std::mem::replace(&mut low, high.clone()), high, nulls: bounds.nulls },
+        uncut: cuts.len() > 1 && cuts[index].again,
+        progress: Progress::default(),
+    });
+    pieces.collect()
+}
+
+impl Table {
+    pub fn new(key: String, record: TableRecord) -> Self {
+        Self { key, record, plan: Arc::default(), ranges: BTreeMap::new(), prepared: false, reopened: 0 }
+    }
+
+    /// `parts` are the records below the table's key, in order.
+    pub fn load(key: String, record: TableRecord, parts: &[(String, Vec<u8>)]) -> Result<Self> {
+        let mut table = Self::new(key, record);
+        if table.record.phase == Phase::Done || table.record.plan_version == 0 {
+            return Ok(table);
+        }
+        let (plan_key, range_key) = (table.plan_key(), format!("{}/range/", table.key));
+        let pages = parts.iter().filter(|(key, _)| key.starts_with(&plan_key)).enumerate();
+        let pages =
+            pages.take_while(|(page, (key, _))| *key == format!("{plan_key}{page:04}")).map(|(_, (_, page))| &page[..]);
+        table.plan = serde_json::from_slice(&pages.collect::<Vec<_>>().concat())?;
+        table.record.totals = Totals { estimated: table.plan.source.rows, ..Totals::default() };
+        for (key, value) in parts {
+            let id = key.strip_prefix(&range_key).and_then(|id| id.parse().ok());
+            if let Some(id) = id.filter(|id| (table.record.first_range..table.record.next_range).contains(id)) {
+                table.put_range(id, Some(serde_json::from_slice(value)?));
+            }
+        }
+        Ok(table)
+    }
+
+    fn plan_key(&self) -> String {
+        format!("{}/plan/{}/", self.key, self.record.plan_version)
+    }
+
+    pub fn save(&self) -> Write {
+        Write::json(self.key.clone(), &self.record)
+    }
+
+    pub fn delete(&self) -> Write {
+        Write::DeletePrefix(self.key.clone())
+    }
+
+    pub fn delete_parts(&self) -> Write {
+        Write::DeletePrefix(format!("{}/", self.key))
+    }
+
+    /// The changes take effect when the table's record is saved after them.
+    pub fn set_plan(&mut self, plan: TablePlan) -> Vec<Vec<Write>> {
+        self.record.plan_version += 1;
+        self.record.spec = plan.spec().clone();
+        self.record.totals.estimated = plan.source.rows;
+        let (key, text) = (self.plan_key(), serde_json::to_vec(&plan).unwrap_or_default());
+        self.plan = Arc::new(plan);
+        let pages = text
+            .chunks(PLAN_PAGE_BYTES)
+            .enumerate()
+            .map(|(page, text)| Write::Put(format!("{key}{page:04}"), text.to_vec()));
+        // A gap ends the plan, for a crash may have left more pages of this version than are written now.
+        let pages: Vec<_> = pages.collect();
+        let stale = Write::Delete(format!("{key}{:04}", pages.len()));
+        pages.into_iter().chain([stale]).map(|write| vec![write]).collect()
+    }
+
+    /// Forgets all that was copied. Takes effect when the table's record is saved.
+    pub fn reset(&mut self) {
+        let TableRecord { spec, plan_version, next_range, recopies, .. } = std::mem::take(&mut self.record);
+        self.record =
+            TableRecord { spec, plan_version, first_range: next_range, next_range, recopies, ..TableRecord::default() };
+        self.ranges.clear();
+        self.prepared = false;
+    }
+
+    /// Sets or removes a range, and keeps the totals.
+    pub fn put_range(&mut self, id: RangeId, range: Option<RangeRecord>) -> Write {
+        let key = format!("{}/range/{id:010}", self.key);
+        let write = range.as_ref().map_or_else(|| Write::Delete(key.clone()), |range| Write::json(key.clone(), range));
+        let counts = |range: Option<&RangeRecord>| {
+            range.map_or([0; 5], |RangeRecord { progress, .. }| {
+                [1, progress.end.is_some().into(), progress.read, progress.written, progress.skipped]
+            })
+        };
+        let (old, new) = (counts(self.ranges.get(&id)), counts(range.as_ref()));
+        let Totals { ranges, ranges_done, read, written, skipped, .. } = &mut self.record.totals;
+        for (index, total) in [ranges, ranges_done, read, written, skipped].into_iter().enumerate() {
+            *total = *total + new[index] - old[index];
+        }
+        match range {
+            Some(range) => self.ranges.insert(id, range),
+            None => self.ranges.remove(&id),
+        };
+        write
+    }
+
+    /// Takes effect when the table's record is saved.
+    pub fn add_range(&mut self, range: RangeRecord) -> (RangeId, Write) {
+        let id = self.record.next_range;
+        self.record.next_range += 1;
+        (id, self.put_range(id, Some(range)))
+    }
+
+    pub fn delivery(&self) -> Delivery {
+        let ranges = self.ranges.iter().map(|(id, range)| (*id, range.progress.clone())).collect();
+        Delivery { plan: self.plan.clone(), ranges, replaces: self.record.replaces.clone() }
+    }
+
+    pub fn is_failed(&self) -> bool {
+        self.record.error.is_some()
+    }
+
+    pub fn is_copied(&self) -> bool {
+        self.record.totals.ranges_done == self.record.totals.ranges
+    }
+
+    pub fn will_read(&self) -> bool {
+        !self.is_failed() && (self.record.phase < Phase::Copy || self.record.phase == Phase::Copy && !self.is_copied())
+    }
+
+    /// Rows may have moved between the reads of a table that has no key.
+    pub fn needs_fingerprint(&self) -> bool {
+        self.plan.source.access.positional && self.record.read_under.unwrap_or(0) == 0
+    }
+}

@@ -1,0 +1,78 @@
+//! A run as clients see it.
+
+use tranche_common::job::JobExt;
+use tranche_proto::{State, TableRun};
+
+use super::Run;
+use crate::records::{Phase, Totals};
+
+impl Run {
+    /// With no tables loaded, the totals at the run's last stop.
+    pub(super) fn totals(&self) -> Totals {
+        let sum = |a: Totals, b: Totals| Totals {
+            written: a.written + b.written,
+            skipped: a.skipped + b.skipped,
+            estimated: a.estimated + b.estimated,
+            ..a
+        };
+        let tables = self.tables.values().map(|table| {
+            let totals = table.record.totals;
+            let is_known = table.record.phase > Phase::Copy;
+            Totals { estimated: if is_known { totals.read } else { totals.estimated.max(totals.read) }, ..totals }
+        });
+        tables.reduce(sum).unwrap_or(self.record.totals)
+    }
+
+    pub fn view(&self) -> tranche_proto::Run {
+        let (record, totals) = (&self.record, self.totals());
+        let mut warnings = record.warnings.clone();
+        let mut tables = Vec::new();
+        for table in self.tables.values().map(|table| &table.record) {
+            let from = &table.spec.from_label;
+            warnings.extend(
+                table.warnings.iter().map(|warning| format!("{from}: {warning}")).chain(table.group_warnings.clone()),
+            );
+            let state = match (&table.error, table.phase) {
+                (_, Phase::Done) => State::Succeeded,
+                (Some(_), _) => State::Failed,
+                _ => record.state,
+            };
+            tables.push(TableRun {
+                from: from.clone(),
+                to: table.spec.to_label.clone(),
+                state: state.into(),
+                error: table.error.as_ref().map(|error| error.to_proto(from)),
+                ranges: table.totals.ranges,
+                ranges_done: table.totals.ranges_done,
+                rows_written: table.totals.written,
+                rows_skipped: table.totals.skipped,
+                estimated_rows: table.totals.estimated,
+            });
+        }
+        let retrying = self.faults.iter().filter_map(|(work, faults)| {
+            let table =
+                work.table().and_then(|id| self.tables.get(&id)).map_or("", |table| &table.record.spec.from_label);
+            Some(faults.last.as_ref()?.to_proto(table))
+        });
+        let first_failure =
+            tables.iter().find_map(|table| table.error.clone()).filter(|_| record.state == State::Failed);
+        tranche_proto::Run {
+            id: record.id.clone(),
+            name: record.job.name.clone(),
+            source: record.job.label(&record.job.source),
+            sink: record.job.label(&record.job.sink),
+            state: record.state.into(),
+            resumed: record.resumed,
+            rows_written: totals.written,
+            rows_skipped: totals.skipped,
+            rows_in_flight: self.leases.values().map(|leased| leased.in_flight).sum(),
+            estimated_rows: totals.estimated,
+            error: record.error.as_ref().map(|error| error.to_proto("")).or(first_failure),
+            started_at_ms: record.started_at,
+            ended_at_ms: record.ended_at,
+            retrying: retrying.collect(),
+            warnings,
+            tables,
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! What clients call.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::StreamExt;
+use tonic::{Request, Response};
+use tranche_common::task::{Outcome, Step};
+use tranche_common::{Error, Result, job};
+use tranche_proto::run_service_server::RunService;
+use tranche_proto::*;
+
+use super::{Answer, Stream};
+use crate::errands::{Errands, outcome};
+use crate::records::{RunRecord, keys};
+use crate::{Coordinator, planning, scheduler};
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
+const DEFAULT_PAGE: usize = 50;
+const LARGEST_PAGE: usize = 1000;
+
+impl Coordinator {
+    async fn view(&self, id: &str) -> Result<Run> {
+        let wanted = id.to_owned();
+        if let Some(view) = self.actor.call(move |desk| desk.scheduler.run(&wanted).map(scheduler::Run::view)).await? {
+            return Ok(view);
+        }
+        let unknown = || Error::invalid(format!("there is no run `{id}`. `tranche runs` lists them"));
+        let mut run = self.load(id).await?.ok_or_else(unknown)?;
+        // A process that was killed has left its run marked as running, and its claim free.
+        if run.record.state == State::Running {
+            let is_current =
+                self.store.read::<String>(&keys::job(&run.record.job_key)).await?.is_some_and(|current| current == id);
+            if is_current && self.store.claim(&run.record.job_key).await?.is_some() {
+                run.record.state = State::Paused;
+            }
+        }
+        Ok(run.view())
+    }
+}
+
+#[async_trait]
+impl RunService for Coordinator {
+    type WatchRunStream = Stream<WatchRunResponse>;
+
+    async fn submit(&self, request: Request<SubmitRequest>) -> Answer<SubmitResponse> {
+        Ok(Response::new(SubmitResponse { run: Coordinator::submit(self, request.into_inner()).await? }))
+    }
+
+    async fn plan(&self, request: Request<PlanRequest>) -> Answer<PlanResponse> {
+        let job = request.into_inner().job.unwrap_or_default();
+        job::check(&job)?;
+        Ok(Response::new(planning::preview(&Errands::new(&self.actor, job)).await?))
+    }
+
+    async fn browse(&self, request: Request<BrowseRequest>) -> Answer<BrowseResponse> {
+        let connection = request.into_inner().connection.unwrap_or_default();
+        let job = Job {
+            source: connection.url.clone(),
+            connections: [(connection.url.clone(), connection)].into(),
+            ..Job::default()
+        };
+        let listing =
+            outcome!(Errands::new(&self.actor, job).first(Step::Browse).await, Outcome::Listed(listing) => listing)?;
+        let entries = listing.entries.into_iter().map(|entry| Entry {
+            name: entry.name.short(listing.default_schema.as_deref()),
+            kind: format!("{:?}", entry.kind).to_lowercase(),
+            key: entry.key,
+            estimated_rows: entry.rows,
+            bytes: entry.bytes,
+        });
+        Ok(Response::new(BrowseResponse { entries: entries.collect() }))
+    }
+
+    async fn get_run(&self, request: Request<GetRunRequest>) -> Answer<GetRunResponse> {
+        Ok(Response::new(GetRunResponse { run: Some(self.view(&request.into_inner().run).await?) }))
+    }
+
+    async fn list_runs(&self, request: Request<ListRunsRequest>) -> Answer<ListRunsResponse> {
+        let ListRunsRequest { page_size, page_token } = request.into_inner();
+        let size = if page_size == 0 { DEFAULT_PAGE } else { LARGEST_PAGE.min(page_size as usize) };
+        // Ids sort by time.
+        let records = self.store.scan(keys::RUNS).await?;
+        let mut records =
+            records.iter().rev().filter(|(key, _)| page_token.is_empty() || *key < keys::run(&page_token));
+        let mut runs = Vec::new();
+        for (_, record) in records.by_ref().take(size) {
+            let record: RunRecord = serde_json::from_slice(record).map_err(Error::from)?;
+            let run = if record.state == State::Running {
+                self.view(&record.id).await?
+            } else {
+                scheduler::Run::new(record).view()
+            };
+            runs.push(Run { tables: Vec::new(), warnings: Vec::new(), ..run });
+        }
+        let next_page_token = records.next().and(runs.last()).map(|run| run.id.clone()).unwrap_or_default();
+        Ok(Response::new(ListRunsResponse { runs, next_page_token }))
+    }
+
+    async fn watch_run(&self, request: Request<WatchRunRequest>) -> Answer<Self::WatchRunStream> {
+        let start = (self.clone(), request.into_inner().run, true);
+        let views = futures::stream::unfold(Some(start), |watch| async {
+            let (mut coordinator, id, is_first) = watch?;
+            if !is_first {
+                let _ = tokio::time::timeout(WATCH_INTERVAL, coordinator.actor.stops.changed()).await;
+            }
+            let view = coordinator.view(&id).await;
+            let next = view.as_ref().is_ok_and(|run| run.state() == State::Running).then_some((coordinator, id, false));
+            Some((view.map(|run| WatchRunResponse { run: Some(run) }).map_err(Into::into), next))
+        });
+        Ok(Response::new(views.boxed()))
+    }
+
+    async fn pause_run(&self, request: Request<PauseRunRequest>) -> Answer<PauseRunResponse> {
+        let id = request.into_inner().run;
+        let paused = id.clone();
+        self.actor.call(move |desk| desk.scheduler.pause(&paused)).await?;
+        Ok(Response::new(PauseRunResponse { run: Some(self.view(&id).await?) }))
+    }
+}

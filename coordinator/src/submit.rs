@@ -1,0 +1,222 @@
+//! Starts a job's run: a new one, or the one that it left unfinished.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use backon::{ConstantBuilder, Retryable};
+use tranche_common::job::{self, JobExt};
+use tranche_common::plan::{TablePlan, TableSpec};
+use tranche_common::{Error, Result};
+use tranche_proto::{Job, Settings, SubmitRequest};
+
+use crate::Coordinator;
+use crate::actor::wall_clock;
+use crate::discard::{check_force, is_untouched};
+use crate::errands::Errands;
+use crate::planning::{Planner, RunFacts, Survey, is_called, survey};
+use crate::records::{Phase, RunRecord, Stage, TableId, TableRecord, keys};
+use crate::scheduler::{Run, Table};
+use crate::store::Claim;
+
+/// What is copied, without the keys that may change between attempts.
+fn essence(spec: &TableSpec) -> TableSpec {
+    let mut spec = spec.clone();
+    let mode = Some(spec.mode().into());
+    spec.settings = Settings {
+        mode,
+        range_rows: None,
+        batch_rows: None,
+        verify: None,
+        bad_rows: None,
+        invalid_dates: None,
+        ..spec.settings
+    };
+    // SQL that failed can be mended. Whether there is any decides how the table is staged.
+    spec.entry.before = if spec.entry.before.is_empty() { Vec::new() } else { vec![String::new()] };
+    spec.entry.after.clear();
+    spec
+}
+
+fn changed(what: impl std::fmt::Display, table: Option<&str>) -> Error {
+    let error = Error::invalid(format!("the job has an unfinished run, and {what}"));
+    let alone = table.map(|name| format!(", or only that table with `--restart-table {name}`")).unwrap_or_default();
+    error.advise(format!("Change it back to resume, or start again with `--restart`{alone}"))
+}
+
+/// The tables of an unfinished run that are dropped or start again. It is refused if another has changed.
+fn tables_to_reset(run: &Run, job: &Job, specs: &[TableSpec], restarts: &[String]) -> Result<Vec<TableId>> {
+    let old = &run.record.job;
+    if old.place(&old.source) != job.place(&job.source) || old.place(&old.sink) != job.place(&job.sink) {
+        return Err(changed("its source or its sink was another", None));
+    }
+    let stored: BTreeMap<_, _> = run.tables.values().map(|table| (&table.record.spec.to, &table.record.spec)).collect();
+    if let Some(name) =
+        restarts.iter().find(|name| !stored.values().copied().chain(specs).any(|spec| is_called(spec, name)))
+    {
+        return Err(Error::invalid(format!("`--restart-table` names `{name}`, which is not in the run")));
+    }
+    let is_restarted = |spec: &TableSpec| restarts.iter().any(|name| is_called(spec, name));
+    let names =
+        |job: &Job| (job.tables.iter().map(|table| table.from.clone()).collect::<Vec<_>>(), job.exclude_tables.clone());
+    let added = specs.iter().find(|spec| !stored.contains_key(&spec.to) && !is_restarted(spec));
+    if let Some(spec) = added.filter(|_| names(old) != names(job)) {
+        return Err(changed(format!("`{}` was not part of it", spec.from_label), Some(&spec.from_label)));
+    }
+    let wanted: BTreeMap<_, _> = specs.iter().map(|spec| (&spec.to, spec)).collect();
+    let mut reset = Vec::new();
+    for (id, Table { record, .. }) in &run.tables {
+        if is_restarted(&record.spec) || !record.touched || record.phase == Phase::Discard {
+            reset.push(*id);
+        } else if wanted.get(&record.spec.to).is_none_or(|spec| essence(spec) != essence(&record.spec)) {
+            let label = &record.spec.from_label;
+            return Err(changed(format!("what it copies of `{label}` has changed"), Some(label)));
+        }
+    }
+    Ok(reset)
+}
+
+/// Brings a table that goes on in line with the keys that may change.
+fn refresh(table: &mut Table, spec: &TableSpec, slots: u32) -> Vec<Vec<crate::store::Write>> {
+    let mut changes = Vec::new();
+    if table.record.phase != Phase::Done && (table.plan.spec() != spec || table.plan.draft.parallel != slots) {
+        let mut plan = TablePlan::clone(&table.plan);
+        (plan.draft.spec, plan.draft.parallel) = (spec.clone(), slots);
+        changes = table.set_plan(plan);
+    }
+    if table.record.error.take().is_some() || !changes.is_empty() {
+        changes.push(vec![table.save()]);
+    }
+    changes
+}
+
+impl Coordinator {
+    pub(crate) async fn claim(&self, job_key: &str) -> Result<Claim> {
+        let busy = || Error::failed("this job is running already. Wait for it, or give this one another `name`");
+        // A `status` holds the claim for an instant.
+        let briefly = ConstantBuilder::new().with_delay(Duration::from_millis(50)).with_max_times(4);
+        (|| async { self.store.claim(job_key).await?.ok_or_else(busy) }).retry(briefly).await
+    }
+
+    pub(crate) async fn load(&self, id: &str) -> Result<Option<Run>> {
+        let Some(record) = self.store.read(&keys::run(id)).await? else { return Ok(None) };
+        Run::load(record, &self.store.scan(&keys::parts(id)).await?).map(Some)
+    }
+
+    async fn unfinished(&self, job_key: &str) -> Result<Option<Run>> {
+        match self.store.read::<String>(&keys::job(job_key)).await? {
+            Some(id) => self.load(&id).await,
+            None => Ok(None),
+        }
+    }
+
+    pub(crate) async fn submit(&self, mut request: SubmitRequest) -> Result<String> {
+        let job = request.job.take().unwrap_or_default();
+        job::check(&job)?;
+        let claim = self.claim(&job.key()).await?;
+        let errands = Errands::new(&self.actor, job.clone());
+        let earlier = self.unfinished(&job.key()).await?;
+        let is_dropped = |run: &Run| request.restart || run.record.stage == Stage::Discard || is_untouched(run);
+        let (dropped, resumed) =
+            if earlier.as_ref().is_some_and(is_dropped) { (earlier, None) } else { (None, earlier) };
+        let finished =
+            resumed.iter().flat_map(|run| run.tables.values()).filter(|table| table.record.phase > Phase::Recheck);
+        let survey =
+            survey(&errands, &finished.filter_map(|table| table.record.spec.from.clone()).collect::<Vec<_>>()).await?;
+        if let Some(dropped) = dropped.as_ref().filter(|run| !request.force && run.record.stage != Stage::Discard) {
+            check_force(dropped.tables.values(), &survey.specs)?;
+        }
+        let is_resumed = resumed.is_some();
+        let mut run = resumed.unwrap_or_else(|| {
+            let id = uuid::Uuid::now_v7().to_string();
+            Run::new(RunRecord {
+                id,
+                job_key: job.key(),
+                job: job.redacted(),
+                started_at: wall_clock(),
+                warnings: survey.warnings.clone(),
+                ..RunRecord::default()
+            })
+        });
+        let reset =
+            if is_resumed { tables_to_reset(&run, &job, &survey.specs, &request.restart_tables)? } else { Vec::new() };
+        if !request.force {
+            check_force(reset.iter().map(|id| &run.tables[id]), &survey.specs)?;
+        }
+        let plans = self.plan_rest(&errands, &survey, &run, &reset, request.require_empty).await?;
+        if let Some(dropped) = dropped {
+            run.record.warnings.extend(self.discard_run(dropped, &job).await?);
+        }
+        self.discard_tables(&errands, &mut run, &reset).await?;
+        adopt(&mut run, &reset, &survey, plans, &job);
+        (run.record.job, run.record.resumed, run.record.uses_snapshot) =
+            (job.redacted(), is_resumed, survey.uses_snapshot);
+        run.job = job;
+        let id = run.record.id.clone();
+        let started = self.actor.call(move |desk| {
+            desk.claims.insert(run.record.id.clone(), claim);
+            desk.scheduler.start(run);
+        });
+        started.await.map(|()| id)
+    }
+
+    /// Plans the tables that are new to the run, or start again.
+    async fn plan_rest(
+        &self,
+        errands: &Errands,
+        survey: &Survey,
+        run: &Run,
+        reset: &[TableId],
+        require_empty: bool,
+    ) -> Result<Vec<(TableSpec, Result<TablePlan>)>> {
+        let kept: std::collections::BTreeSet<_> =
+            run.tables.iter().filter(|(id, _)| !reset.contains(id)).map(|(_, table)| &table.record.spec.to).collect();
+        let specs: Vec<_> = survey.specs.iter().filter(|spec| !kept.contains(&spec.to)).cloned().collect();
+        let awaits_before = run.record.stage == Stage::Before && !errands.job.before.is_empty();
+        let planner = Planner {
+            errands,
+            survey,
+            facts: RunFacts::of(&run.record),
+            incarnation: run.record.incarnation,
+            awaits_before,
+        };
+        let plans = planner.plan(&specs).await?;
+        plans.iter().flatten().filter(|_| require_empty).try_for_each(|plan| planner.require_empty(plan))?;
+        Ok(specs.into_iter().zip(plans).collect())
+    }
+}
+
+/// Gives the run its new plans, and lets its other tables go on.
+fn adopt(run: &mut Run, reset: &[TableId], survey: &Survey, plans: Vec<(TableSpec, Result<TablePlan>)>, job: &Job) {
+    let wanted: BTreeMap<_, _> = survey.specs.iter().map(|spec| (&spec.to, spec)).collect();
+    let mut ids = BTreeMap::new();
+    for id in reset {
+        if let Some(table) = run.tables.remove(id) {
+            run.changes.push(vec![table.delete()]);
+            ids.insert(table.record.spec.to, *id);
+        }
+    }
+    for table in run.tables.values_mut() {
+        run.changes.extend(
+            wanted.get(&table.record.spec.to).map(|spec| refresh(table, spec, job.slots())).unwrap_or_default(),
+        );
+    }
+    let mut next = run.tables.keys().chain(reset).max().map_or(0, |last| last + 1)..;
+    for (spec, plan) in plans {
+        let id = ids.get(&spec.to).copied().or_else(|| next.next()).unwrap_or_default();
+        let mut table = Table::new(keys::table(&run.record.id, id), TableRecord { spec, ..TableRecord::default() });
+        match plan {
+            Ok(plan) => {
+                run.changes.extend(table.set_plan(plan));
+                // The run's `before` may yet create, drop or alter the target.
+                let awaits_before = run.record.stage == Stage::Before && !job.before.is_empty();
+                table.record.phase = if awaits_before { Phase::Design } else { Phase::Prepare };
+            }
+            Err(error) => table.record.error = Some(error),
+        }
+        run.changes.push(vec![table.save()]);
+        run.tables.insert(id, table);
+        if run.record.stage != Stage::Before {
+            run.record.stage = Stage::Tables;
+        }
+    }
+}

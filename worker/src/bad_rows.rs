@@ -1,0 +1,138 @@
+//! Names a row that cannot be copied, and either stops there or logs it and goes on.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use serde_json::{Map, json};
+use tokio::fs::{self, File};
+use tokio::io::AsyncWriteExt;
+use tranche_common::batch::{Cells, Misfit};
+use tranche_common::plan::{Layout, TablePlan};
+use tranche_common::range::Progress;
+use tranche_common::task::CopyRange;
+use tranche_common::value::Value;
+use tranche_common::{Error, Result};
+
+const LONGEST_SHOWN_VALUE: usize = 80;
+
+/// The rows of each commit go to a file named by where that commit starts. A new attempt removes the files
+/// past its own start, so a row is logged once however often its range is tried.
+pub struct BadRows {
+    plan: Arc<TablePlan>,
+    layout: Layout,
+    folder: PathBuf,
+    prefix: String,
+    start: u64,
+    file: Option<File>,
+    skipped: u64,
+    allowed: u64,
+}
+
+fn shorten(text: &str) -> String {
+    match text.char_indices().nth(LONGEST_SHOWN_VALUE) {
+        Some((end, _)) => format!("{}...", text[..end].escape_debug()),
+        None => text.escape_debug().to_string(),
+    }
+}
+
+impl BadRows {
+    pub async fn open(task: &CopyRange, start: &Progress) -> Result<Self> {
+        let spec = task.plan.spec();
+        let bad_rows = Self {
+            layout: task.plan.layout(),
+            folder: spec.settings.bad_rows.as_ref().map(|bad_rows| bad_rows.log.clone()).unwrap_or_default().into(),
+            prefix: format!("{}-{:05}-", task.plan.draft.tag, task.range),
+            start: start.read,
+            file: None,
+            skipped: start.skipped,
+            allowed: spec.skippable_rows().saturating_sub(task.skipped_elsewhere),
+            plan: task.plan.clone(),
+        };
+        if spec.skippable_rows() > 0 {
+            bad_rows.remove_uncommitted().await.map_err(|error| bad_rows.unwritable(&error))?;
+        }
+        Ok(bad_rows)
+    }
+
+    fn unwritable(&self, error: &io::Error) -> Error {
+        Error::file(format!("cannot write the `badRows` log in {}", self.folder.display()), error)
+    }
+
+    async fn remove_uncommitted(&self) -> io::Result<()> {
+        fs::create_dir_all(&self.folder).await?;
+        let mut entries = fs::read_dir(&self.folder).await?;
+        while let Some(entry) = entries.next_entry().await? {
+            let name = entry.file_name();
+            let start = name
+                .to_str()
+                .and_then(|name| name.strip_prefix(&self.prefix)?.strip_suffix(".jsonl")?.parse::<u64>().ok());
+            if start.is_some_and(|start| start >= self.start) {
+                fs::remove_file(entry.path()).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The values that cannot arrive in one row of `rows`.
+    pub async fn misfit(&mut self, rows: &RecordBatch, misfits: &[Misfit]) -> Result<()> {
+        let Misfit { row, lane, value, reason } = &misfits[0];
+        let reason = format!("the value {} in `{}` {reason}", shorten(value), self.layout.lanes[*lane].name);
+        self.skip(rows, *row, misfits, reason).await
+    }
+
+    /// A single row that the sink would not take.
+    pub async fn refused(&mut self, row: &RecordBatch, error: &Error) -> Result<()> {
+        let reason = format!("`{}` refuses it: {error}", self.plan.spec().to_label);
+        self.skip(row, 0, &[], Error::data(reason).advise("Mend that, or skip such rows with `badRows`").message).await
+    }
+
+    async fn skip(&mut self, rows: &RecordBatch, row: usize, misfits: &[Misfit], reason: String) -> Result<()> {
+        let cells = Cells::of_batch(rows)?;
+        let value = |lane: usize| match (misfits.iter().find(|misfit| misfit.lane == lane), cells[lane].get(row)) {
+            (Some(misfit), _) => Some(misfit.value.clone()),
+            (None, Value::Null) => None,
+            (None, value) => Some(value.to_string()),
+        };
+        let name = |lane: usize| self.layout.lanes[lane].name.clone();
+        if self.skipped >= self.allowed {
+            let key = self
+                .layout
+                .key
+                .iter()
+                .map(|lane| format!("{} = {}", name(*lane), shorten(&value(*lane).unwrap_or_default())));
+            let row = Some(key.collect::<Vec<_>>().join(", ")).filter(|key| !key.is_empty());
+            let error =
+                Error::data(format!("{}: {reason}", row.map_or("a row".into(), |key| format!("the row with {key}"))));
+            return Err(match self.plan.spec().skippable_rows() {
+                0 => error,
+                most => error.advise(format!("That is one more than the {most} that `badRows` skips")),
+            });
+        }
+        let pairs = |lanes: &mut dyn Iterator<Item = usize>| {
+            lanes.map(|lane| (name(lane), json!(value(lane)))).collect::<Map<_, _>>()
+        };
+        let (key, values) = (pairs(&mut self.layout.key.iter().copied()), pairs(&mut (0..cells.len())));
+        let line = json!({"run": self.plan.draft.run, "table": self.plan.spec().from_label, "key": key, "values": values, "reason": reason});
+        self.skipped += 1;
+        self.append(format!("{line}\n")).await.map_err(|error| self.unwritable(&error))
+    }
+
+    async fn append(&mut self, line: String) -> io::Result<()> {
+        let file = match self.file.take() {
+            Some(file) => file,
+            None => File::create(self.folder.join(format!("{}{}.jsonl", self.prefix, self.start))).await?,
+        };
+        self.file.insert(file).write_all(line.as_bytes()).await
+    }
+
+    /// Makes the log durable before the commit that passes `read` rows. Gives the range's skipped rows.
+    pub async fn settle(&mut self, read: u64) -> Result<u64> {
+        if let Some(mut file) = self.file.take() {
+            file.flush().await.and(file.sync_all().await).map_err(|error| self.unwritable(&error))?;
+        }
+        self.start = read;
+        Ok(self.skipped)
+    }
+}

@@ -1,0 +1,141 @@
+//! Copies one range: the sink says where to start, a reader fills batches, and a writer commits them.
+
+use std::sync::Arc;
+
+use arrow_array::{BooleanArray, RecordBatch};
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+use tranche_common::batch::{Batch, Batcher};
+use tranche_common::range::{Bounds, Ending, Progress};
+use tranche_common::sink::{Attempt, Sink, Writer};
+use tranche_common::source::{Read, Source};
+use tranche_common::task::{CopyRange, Report};
+use tranche_common::{Error, ErrorKind, Result, crash};
+
+use crate::bad_rows::BadRows;
+use crate::link::Link;
+
+/// One batch waits while one is filled and one is written, which keeps both ends busy.
+const WAITING_BATCHES: usize = 1;
+
+struct Copy {
+    link: Link,
+    writer: Box<dyn Writer>,
+    progress: Progress,
+    bad_rows: BadRows,
+    /// The leading lanes, which the sink takes.
+    columns: Vec<usize>,
+    counts_rows: bool,
+}
+
+pub async fn copy(mut link: Link, source: Arc<dyn Source>, sink: &dyn Sink, task: CopyRange) -> Result<()> {
+    let attempt = Attempt { range: task.range, epoch: link.lease.epoch, checkpoint: task.checkpoint.clone() };
+    let (writer, progress) = sink.open(task.plan.clone(), attempt).await?;
+    // The receipt may be new, and would then let in an attempt whose time is long past.
+    link.report(&Report::Alive).await?;
+    let (bad_rows, plan) = (BadRows::open(&task, &progress).await?, &task.plan);
+    let columns = (0..plan.target.columns.len()).collect();
+    let mut copy = Copy { link, writer, progress, bad_rows, columns, counts_rows: plan.spec().counts_rows() };
+    if copy.progress.end.is_some() {
+        return copy.acknowledge().await;
+    }
+    let (sender, mut batches) = mpsc::channel(WAITING_BATCHES);
+    let reader = AbortOnDropHandle::new(tokio::spawn(read(source, task, copy.progress.clone(), sender)));
+    let mut can_commit = false;
+    while let Some(batch) = batches.recv().await {
+        can_commit = batch.cursor.is_some();
+        copy.take(batch).await?;
+        let is_last = batches.is_closed() && batches.is_empty();
+        if can_commit && !is_last && copy.writer.wants_commit() {
+            copy.commit().await?;
+            can_commit = false;
+        }
+    }
+    let ending = reader.await?;
+    copy.progress.end = ending.as_ref().ok().copied();
+    // What was read before a connection broke is kept.
+    if ending
+        .as_ref()
+        .err()
+        .is_none_or(|error| can_commit && matches!(error.kind, ErrorKind::Passing | ErrorKind::SnapshotLost))
+    {
+        copy.commit().await?;
+    }
+    ending.map(drop)
+}
+
+async fn read(
+    source: Arc<dyn Source>,
+    task: CopyRange,
+    start: Progress,
+    sender: mpsc::Sender<Batch>,
+) -> Result<Ending> {
+    let plan = &task.plan;
+    let most_rows = task.most_rows.saturating_sub(start.read);
+    if most_rows == 0 && start.cursor.is_some() {
+        return Ok(Ending::HandedBack);
+    }
+    let bounds = Bounds { low: start.cursor.or(task.bounds.low), ..task.bounds };
+    let mut out =
+        Batcher::new(plan.layout().lanes, plan.spec().nulls_invalid_dates(), task.batch_rows as usize, sender);
+    let read =
+        Read { table: &plan.source, bounds, snapshot: task.snapshot.as_deref(), page_rows: task.page_rows, most_rows };
+    source.read(read, &mut out).await
+}
+
+impl Copy {
+    async fn take(&mut self, batch: Batch) -> Result<()> {
+        let count = batch.rows.num_rows();
+        self.link.pace(count as u64, batch.bytes).await?;
+        let mut rows = batch.rows.clone();
+        if !batch.misfits.is_empty() {
+            let mut is_good = vec![true; count];
+            for misfits in batch.misfits.chunk_by(|one, next| one.row == next.row) {
+                self.bad_rows.misfit(&batch.rows, misfits).await?;
+                is_good[misfits[0].row] = false;
+            }
+            rows = arrow_select::filter::filter_record_batch(&rows, &BooleanArray::from(is_good))?;
+        }
+        self.write(rows).await?;
+        let progress = &mut self.progress;
+        progress.read += count as u64;
+        progress.fingerprint = progress.fingerprint.wrapping_add(batch.fingerprint);
+        progress.cursor = batch.cursor;
+        Ok(())
+    }
+
+    /// Rows that the sink refuses are halved until the one at fault is found, so clean batches cost nothing.
+    async fn write(&mut self, rows: RecordBatch) -> Result<()> {
+        let mut parts = vec![rows];
+        while let Some(rows) = parts.pop() {
+            let count = rows.num_rows();
+            if count == 0 {
+                continue;
+            }
+            match self.writer.write(rows.project(&self.columns)?).await {
+                Ok(taken) if self.counts_rows && taken != count as u64 => {
+                    let error = Error::failed(format!("the sink took {taken} of {count} rows"));
+                    return Err(error.advise("If its triggers are meant to do that, set `verify: none`"));
+                }
+                Ok(taken) => self.progress.written += taken,
+                Err(error) if error.kind != ErrorKind::Data => return Err(error),
+                Err(error) if count == 1 => self.bad_rows.refused(&rows, &error).await?,
+                Err(_) => parts.extend([rows.slice(count / 2, count - count / 2), rows.slice(0, count / 2)]),
+            }
+        }
+        Ok(())
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        self.progress.skipped = self.bad_rows.settle(self.progress.read).await?;
+        self.writer.commit(&mut self.progress).await?;
+        crash::point("after-commit");
+        self.acknowledge().await
+    }
+
+    async fn acknowledge(&mut self) -> Result<()> {
+        self.link.report(&Report::Checkpoint(self.progress.clone())).await?;
+        crash::point("after-checkpoint");
+        self.writer.acknowledged(&self.progress).await
+    }
+}
