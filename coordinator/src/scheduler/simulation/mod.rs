@@ -1,0 +1,230 @@
+//! Drives the scheduler through crashes, lost and doubled messages and late workers, all drawn from one seed.
+//! `TRANCHE_SEED=N` replays a single seed.
+
+mod world;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fastrand::Rng;
+use tranche_common::plan::{Draft, TablePlan, TableSpec, Target};
+use tranche_common::schema::TableName;
+use tranche_common::source::{Access, KeyColumn, SourceTable};
+use tranche_common::task::{Report, Step};
+use tranche_proto::{Job, Lease, Settings, State};
+use world::{Attempt, World};
+
+use super::run::Work;
+use super::{Order, Run, Scheduler, Table};
+use crate::records::{Phase, RangeRecord, RunRecord, TableRecord, keys};
+use crate::store::Write;
+
+const RUN: &str = "run";
+const WORKERS: [&str; 3] = ["a", "b", "c"];
+const SLOTS: u32 = 4;
+const MOST_TURNS: u32 = 200_000;
+
+struct Simulation {
+    random: Rng,
+    scheduler: Scheduler,
+    stored: BTreeMap<String, Vec<u8>>,
+    world: World,
+    attempts: Vec<Attempt>,
+    /// Second copies of reports, which arrive at any later time.
+    echoes: Vec<(Lease, Report)>,
+    granted: BTreeSet<u64>,
+    trace: Vec<String>,
+}
+
+fn plan(name: &str, estimate: u64) -> TablePlan {
+    let settings = Settings { range_rows: Some(10), batch_rows: Some(3), ..Settings::default() };
+    let spec = TableSpec { to: TableName::new(None, name), settings, ..TableSpec::default() };
+    let key = vec![KeyColumn { column: Some(0), sql: "id".into(), descending: false, nullable: false }];
+    let access = Access { key, unique: true, ..Access::default() };
+    TablePlan {
+        source: SourceTable { rows: estimate, row_bytes: 8, access, ..SourceTable::default() },
+        draft: Draft { tag: name.into(), spec, ..Draft::default() },
+        target: Target { batch_rows: 3, ..Target::default() },
+    }
+}
+
+impl Simulation {
+    fn new(seed: u64) -> Self {
+        let mut random = Rng::with_seed(seed);
+        let mut world = World::new(random.bool());
+        let job = Job { parallel_copies: Some(SLOTS), ..Job::default() };
+        let mut run = Run::new(RunRecord { id: RUN.into(), job, uses_snapshot: random.bool(), ..RunRecord::default() });
+        for id in 0..3 {
+            let name = format!("t{id}");
+            world.add_table(&name, random.i64(0..120));
+            let record = TableRecord { phase: Phase::Prepare, ..TableRecord::default() };
+            let mut table = Table::new(keys::table(RUN, id), record);
+            // The estimate has nothing to do with the rows, so ranges are handed back.
+            run.changes.extend(table.set_plan(plan(&name, random.u64(0..60))));
+            run.changes.push(vec![table.save()]);
+            run.tables.insert(id, table);
+        }
+        let (stored, granted) = Default::default();
+        let scheduler = Scheduler::default();
+        let mut simulation =
+            Self { random, scheduler, stored, world, attempts: vec![], echoes: vec![], granted, trace: vec![] };
+        run.changes.push(vec![run.save()]);
+        simulation.store(std::mem::take(&mut run.changes));
+        simulation.restart();
+        simulation
+    }
+
+    fn one_in(&mut self, cases: u32) -> bool {
+        self.random.u32(..cases) == 0
+    }
+
+    fn store(&mut self, changes: Vec<Vec<Write>>) {
+        for write in changes.into_iter().flatten() {
+            match write {
+                Write::Put(key, value) => drop(self.stored.insert(key, value)),
+                Write::Delete(key) => drop(self.stored.remove(&key)),
+                Write::DeletePrefix(prefix) => self.stored.retain(|key, _| !key.starts_with(&prefix)),
+            }
+        }
+    }
+
+    fn record(&self) -> RunRecord {
+        serde_json::from_slice(&self.stored[&keys::run(RUN)]).unwrap()
+    }
+
+    /// A new coordinator knows only what was stored. The old one's tasks go on.
+    fn restart(&mut self) {
+        self.scheduler = Scheduler { now: self.scheduler.now, ..Scheduler::default() };
+        let parts = self.stored.iter().filter(|(key, _)| key.starts_with(&keys::parts(RUN)));
+        let parts: Vec<_> = parts.map(|(key, value)| (key.clone(), value.clone())).collect();
+        if self.record().state != State::Succeeded {
+            self.scheduler.start(Run::load(self.record(), &parts).unwrap());
+        }
+        WORKERS.iter().for_each(|worker| self.scheduler.join(worker, 2));
+    }
+
+    /// False: the coordinator died with only some of its changes stored, and answered nobody.
+    fn decide(&mut self) -> bool {
+        let mut effects = self.scheduler.decide();
+        if !effects.changes.is_empty() && self.one_in(40) {
+            effects.changes.truncate(self.random.usize(..=effects.changes.len()));
+            self.trace.push(format!("crash after {} changes", effects.changes.len()));
+            self.store(effects.changes);
+            self.restart();
+            return false;
+        }
+        self.store(effects.changes);
+        for (worker, order) in effects.orders {
+            match order {
+                Order::Grant(lease, task) => self.grant(worker, lease, task.step),
+                Order::Revoke(lease) if self.random.bool() => self.attempts.retain(|attempt| attempt.lease != lease),
+                _ => {}
+            }
+        }
+        let leases = self.scheduler.run(RUN).into_iter().flat_map(|run| run.leases.values());
+        let works: Vec<_> = leases.map(|leased| leased.work).filter(|work| *work != Work::Hold).collect();
+        assert!(works.len() <= SLOTS as usize, "more than `parallelCopies` at once");
+        assert_eq!(works.iter().collect::<BTreeSet<_>>().len(), works.len(), "two leases on one piece of work");
+        true
+    }
+
+    fn grant(&mut self, worker: String, lease: Lease, step: Step) {
+        assert!(self.granted.insert(lease.epoch), "an epoch was given twice");
+        if let Step::Copy(copy) = &step {
+            let table = keys::table(RUN, copy.plan.draft.tag[1..].parse().unwrap());
+            let stored = &self.stored[&format!("{table}/range/{:010}", copy.range)];
+            let stored: RangeRecord = serde_json::from_slice(stored).unwrap();
+            assert_eq!(stored.progress, copy.checkpoint, "a retry does not start at the checkpoint");
+            assert_eq!(stored.progress.end, None, "a finished range was granted again");
+        }
+        if !self.one_in(30) {
+            self.attempts.push(Attempt::new(worker, lease, step));
+        }
+    }
+
+    fn work(&mut self, index: usize) {
+        let mut attempt = self.attempts.swap_remove(index);
+        let Some(report) = self.world.advance(&mut attempt, &mut self.random) else {
+            return self.attempts.push(attempt);
+        };
+        self.trace.push(format!("{} {report:?}", attempt.lease.epoch));
+        if self.one_in(10) {
+            self.echoes.push((attempt.lease.clone(), report.clone()));
+        }
+        let goes_on = match &report {
+            Report::Checkpoint(progress) => progress.end.is_none(),
+            other => matches!(other, Report::Alive | Report::Holding(_)),
+        };
+        // The report or its answer can be lost, and then the task ends.
+        let is_accepted = !self.one_in(30) && self.scheduler.report(&attempt.lease, report);
+        if self.decide() && is_accepted && goes_on && !self.one_in(30) {
+            self.attempts.push(attempt);
+        }
+    }
+
+    fn pass_time(&mut self) {
+        self.scheduler.now += self.random.u64(..3000);
+        for worker in WORKERS {
+            let own = self.attempts.iter().filter(|attempt| attempt.worker == worker);
+            let leases = own.map(|attempt| attempt.lease.clone()).collect();
+            // A frozen worker is not heard of, and does not hear that its leases are gone.
+            if !self.one_in(3) {
+                self.scheduler.heartbeat(worker, leases);
+            }
+        }
+    }
+
+    fn turn(&mut self) {
+        match self.random.u32(..100) {
+            0 => {
+                let worker = WORKERS[self.random.usize(..WORKERS.len())];
+                self.attempts.retain(|attempt| attempt.worker != worker);
+                self.scheduler.leave(worker);
+                self.scheduler.join(worker, 2);
+            }
+            1..8 if !self.echoes.is_empty() => {
+                let (lease, report) = self.echoes.swap_remove(self.random.usize(..self.echoes.len()));
+                self.scheduler.report(&lease, report);
+            }
+            20.. if !self.attempts.is_empty() => {
+                let index = self.random.usize(..self.attempts.len());
+                self.work(index);
+            }
+            _ => self.pass_time(),
+        }
+        self.decide();
+    }
+
+    fn play(mut self) -> Vec<String> {
+        for _ in 0..MOST_TURNS {
+            self.turn();
+            if self.scheduler.run(RUN).is_none() {
+                break;
+            }
+        }
+        // Late workers still have their say.
+        for _ in 0..200 {
+            self.turn();
+        }
+        let record = self.record();
+        assert_eq!(record.state, State::Succeeded, "{record:?}");
+        assert_eq!(record.totals.written, self.world.check_each_row_once());
+        self.trace
+    }
+}
+
+#[test]
+fn every_row_arrives_once_whatever_fails() {
+    let chosen = std::env::var("TRANCHE_SEED").ok().map(|seed| seed.parse().unwrap());
+    for seed in chosen.map_or(0..200, |seed| seed..seed + 1) {
+        let played = std::panic::catch_unwind(|| Simulation::new(seed).play());
+        assert!(played.is_ok(), "replay it with TRANCHE_SEED={seed}");
+    }
+}
+
+#[test]
+fn a_seed_replays_the_same_events() {
+    let trace = Simulation::new(7).play();
+    assert!(trace.iter().any(|event| event.starts_with("crash")));
+    assert_eq!(trace, Simulation::new(7).play());
+    assert_ne!(trace, Simulation::new(8).play());
+}

@@ -1,0 +1,170 @@
+//! A source, a sink and tasks in memory, which keep to the contracts of `Source` and `Sink`.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use tranche_common::Error;
+use tranche_common::range::{Bounds, Cut, Ending, Key, KeyPart, PendingFile, Progress, RangeId};
+use tranche_common::sink::{Delivery, Published, Sealed};
+use tranche_common::source::Snapshot;
+use tranche_common::task::{CopyRange, Outcome, Report, Step};
+use tranche_proto::Lease;
+
+#[derive(Default)]
+struct Table {
+    /// The source holds the keys below this.
+    rows: i64,
+    /// Gone once the table is cleaned up.
+    receipts: Option<BTreeMap<RangeId, (u64, Progress)>>,
+    staged: Vec<i64>,
+    files: BTreeMap<String, Vec<i64>>,
+    published: Option<Vec<i64>>,
+}
+
+pub struct World {
+    /// Else the sink is a folder, which goes by the coordinator's checkpoints.
+    has_receipts: bool,
+    tables: BTreeMap<String, Table>,
+}
+
+pub struct Attempt {
+    pub worker: String,
+    pub lease: Lease,
+    step: Step,
+    progress: Option<Progress>,
+}
+
+impl Attempt {
+    pub fn new(worker: String, lease: Lease, step: Step) -> Self {
+        Self { worker, lease, step, progress: None }
+    }
+}
+
+fn number(key: &Option<Key>) -> Option<i64> {
+    key.as_ref().map(|key| key[0].to_string().parse().unwrap())
+}
+
+fn key(number: i64) -> Option<Key> {
+    Some(vec![KeyPart::Int(number)])
+}
+
+fn shut_out() -> Report {
+    Report::Failed(Error::passing("shut out"))
+}
+
+impl Table {
+    fn keys(&self, bounds: &Bounds) -> std::ops::Range<i64> {
+        number(&bounds.low).map_or(0, |low| low + 1)..number(&bounds.high).map_or(self.rows, |high| high + 1)
+    }
+
+    fn open(&mut self, copy: &CopyRange, epoch: u64) -> Option<Progress> {
+        let receipt = self.receipts.as_mut()?.entry(copy.range).or_default();
+        receipt.0 = receipt.0.max(epoch);
+        (receipt.0 == epoch).then(|| receipt.1.clone())
+    }
+
+    /// The next page, and the progress after it.
+    fn read(&self, copy: &CopyRange, mut progress: Progress) -> (Vec<i64>, Progress) {
+        let rest = Bounds { low: progress.cursor.clone().or(copy.bounds.low.clone()), ..copy.bounds.clone() };
+        let rows: Vec<_> = self.keys(&rest).take(copy.page_rows as usize).collect();
+        progress.cursor = rows.last().and_then(|last| key(*last)).or(progress.cursor);
+        progress.read += rows.len() as u64;
+        progress.written = progress.read;
+        let is_short = (rows.len() as u64) < copy.page_rows;
+        progress.end = is_short.then_some(Ending::Complete);
+        progress.end = progress.end.or((progress.read >= copy.most_rows).then_some(Ending::HandedBack));
+        (rows, progress)
+    }
+
+    fn publish(&mut self, delivery: &Delivery) {
+        let files = delivery.ranges.iter().flat_map(|(_, progress)| &progress.files);
+        let rows = files.flat_map(|file| &self.files[&file.name]).chain(&self.staged);
+        self.published.get_or_insert_with(|| rows.copied().collect());
+    }
+}
+
+impl World {
+    pub fn new(has_receipts: bool) -> Self {
+        Self { has_receipts, tables: BTreeMap::new() }
+    }
+
+    pub fn add_table(&mut self, tag: &str, rows: i64) {
+        self.tables.insert(tag.into(), Table { rows, ..Table::default() });
+    }
+
+    fn table(&mut self, tag: &str) -> &mut Table {
+        self.tables.get_mut(tag).unwrap()
+    }
+
+    /// Does a task's next indivisible piece, and gives what it then reports.
+    pub fn advance(&mut self, attempt: &mut Attempt, random: &mut Rng) -> Option<Report> {
+        if random.u32(..40) == 0 {
+            return Some(Report::Failed(Error::passing("the connection broke")));
+        }
+        Some(Report::Done(match &attempt.step {
+            Step::Hold { .. } => {
+                let is_new = attempt.progress.replace(Progress::default()).is_none();
+                return is_new.then(|| Report::Holding(Snapshot { id: "snapshot".into(), local: false }));
+            }
+            Step::Copy(copy) => return Some(self.copy(copy, attempt.lease.epoch, &mut attempt.progress)),
+            Step::Prepare { plan, .. } => {
+                self.table(&plan.draft.tag).receipts.get_or_insert_default();
+                Outcome::Targeted(Box::new(plan.target.clone()))
+            }
+            Step::Split { plan, bounds, rows } => {
+                let highs = self.table(&plan.draft.tag).keys(bounds).filter(|_| random.u64(..*rows) == 0).map(key);
+                let highs: Vec<_> = highs.filter(|high| *high != bounds.high).chain([None]).collect();
+                Outcome::Cut(
+                    highs.into_iter().map(|high| Cut { high, rows: *rows, again: random.u8(..5) == 0 }).collect(),
+                )
+            }
+            Step::Recheck { .. } => Outcome::Rechecked { marks: Vec::new(), fingerprint: None },
+            Step::Seal(_) => Outcome::Sealed(Sealed::default()),
+            Step::Publish(layers) => {
+                layers.iter().flatten().for_each(|delivery| self.table(&delivery.plan.draft.tag).publish(delivery));
+                Outcome::Published(Published::Done { warnings: Vec::new() })
+            }
+            Step::CleanUp(delivery) => {
+                let table = self.table(&delivery.plan.draft.tag);
+                assert!(table.published.is_some(), "cleaned up before it was published");
+                table.receipts = None;
+                Outcome::Nothing
+            }
+            other => panic!("unexpected step {other:?}"),
+        }))
+    }
+
+    fn copy(&mut self, copy: &CopyRange, epoch: u64, held: &mut Option<Progress>) -> Report {
+        let has_receipts = self.has_receipts;
+        let table = self.table(&copy.plan.draft.tag);
+        let Some(progress) = held.clone() else {
+            *held = if has_receipts { table.open(copy, epoch) } else { Some(copy.checkpoint.clone()) };
+            return if held.is_some() { Report::Alive } else { shut_out() };
+        };
+        if progress.end.is_some() {
+            return Report::Checkpoint(progress);
+        }
+        let (rows, mut progress) = table.read(copy, progress);
+        if has_receipts {
+            let receipt = table.receipts.as_mut().and_then(|receipts| receipts.get_mut(&copy.range));
+            let Some(receipt) = receipt.filter(|receipt| receipt.0 == epoch) else { return shut_out() };
+            receipt.1 = progress.clone();
+            table.staged.extend(rows);
+        } else {
+            let name = format!("{epoch}-{}", progress.files.len());
+            progress.files.push(PendingFile { name: name.clone(), rows: rows.len() as u64, bytes: 0 });
+            table.files.insert(name, rows);
+        }
+        Report::Checkpoint(held.insert(progress).clone())
+    }
+
+    /// Gives the number of rows.
+    pub fn check_each_row_once(&self) -> u64 {
+        for (tag, table) in &self.tables {
+            let mut published = table.published.clone().unwrap();
+            published.sort_unstable();
+            assert_eq!(published, (0..table.rows).collect::<Vec<_>>(), "{tag}");
+        }
+        self.tables.values().map(|table| table.rows as u64).sum()
+    }
+}
