@@ -1,0 +1,146 @@
+//! The contracts of `Source` and `Sink`, which every store keeps. A new store adds its name to the two lists.
+
+use std::sync::Arc;
+
+use arrow_array::{Int64Array, RecordBatch};
+use tranche_common::address::Address;
+use tranche_common::batch::{Batch, Batcher, Cells, Lane, Origin};
+use tranche_common::kind::Kind;
+use tranche_common::plan::{Draft, Feed, TablePlan, TableSpec};
+use tranche_common::range::{Bounds, Ending, KeyPart, Progress};
+use tranche_common::schema::{Column, Definition, TableName};
+use tranche_common::sink::{Attempt, Delivery, Published, Sink, Writer};
+use tranche_common::source::{Read, Source, SourceTable};
+use tranche_connectors::Store;
+
+use crate::rig::{End, Server, block_on};
+
+fn open(end: &End) -> Store {
+    tranche_connectors::store(Address::parse(&end.url).unwrap()).unwrap()
+}
+
+async fn read(source: &dyn Source, table: &SourceTable, bounds: Bounds, most_rows: u64) -> (Vec<Batch>, Ending) {
+    let lane = Lane { origin: Origin::Column(0), name: "id".into(), cast: None, kind: Kind::INT64, nullable: false };
+    let (sender, mut receiver) = tokio::sync::mpsc::channel(1000);
+    let mut out = Batcher::new(vec![lane], false, 16, sender);
+    let ending = source.read(Read { table, bounds, snapshot: None, page_rows: 40, most_rows }, &mut out).await.unwrap();
+    (std::iter::from_fn(|| receiver.try_recv().ok()).collect(), ending)
+}
+
+fn ids(batches: &[Batch]) -> Vec<String> {
+    let ids = |batch: &Batch| {
+        let cells = Cells::new(batch.rows.column(0)).unwrap();
+        (0..batch.rows.num_rows()).map(|row| cells.get(row).to_string()).collect::<Vec<_>>()
+    };
+    batches.iter().flat_map(ids).collect()
+}
+
+on!(a_source_gives_each_row_once_by_cuts_and_by_cursors: Postgres15, Postgres18, MariaDb, MySql, Sqlite);
+fn a_source_gives_each_row_once_by_cuts_and_by_cursors(server: Server) {
+    let end = End::new(server);
+    end.fill("t", 500);
+    let all: Vec<_> = (1..=500).map(|id| id.to_string()).collect();
+    block_on(async {
+        let source = &*open(&end).source;
+        let name = source.list(&[]).await.unwrap().entries.remove(0).name;
+        let table = source.inspect(&TableSpec { from: Some(name), ..TableSpec::default() }, false).await.unwrap();
+        assert_eq!(source.marks(&table).await.unwrap(), table.marks);
+
+        let cuts = source.split(&table, &Bounds::default(), 100).await.unwrap();
+        assert!(cuts.len() > 1 && cuts.last().unwrap().high.is_none());
+        let (mut low, mut found) = (None, Vec::new());
+        for cut in cuts {
+            let bounds = Bounds { low: std::mem::replace(&mut low, cut.high.clone()), high: cut.high, nulls: false };
+            found.extend(ids(&read(source, &table, bounds, u64::MAX).await.0));
+        }
+        assert_eq!(found, all);
+
+        let (batches, ending) = read(source, &table, Bounds::default(), 90).await;
+        assert_eq!((ids(&batches).len(), ending), (90, Ending::HandedBack));
+        for done in 1..=batches.len() {
+            let rest = Bounds { low: batches[done - 1].cursor.clone(), ..Bounds::default() };
+            let (rest, ending) = read(source, &table, rest, u64::MAX).await;
+            assert_eq!(([ids(&batches[..done]), ids(&rest)].concat(), ending), (all.clone(), Ending::Complete));
+        }
+    });
+}
+
+async fn prepared(sink: &dyn Sink) -> Arc<TablePlan> {
+    let schema = sink.probe().await.unwrap().default_schema;
+    let draft = Draft {
+        tag: format!("{:x}", fastrand::u64(..)),
+        spec: TableSpec { to: TableName::new(schema.as_deref(), "t"), ..TableSpec::default() },
+        definition: Definition { columns: vec![Column::new("id", Kind::INT64)], ..Definition::default() },
+        feeds: vec![Feed { origin: Origin::Column(0), cast: None }],
+        parallel: 1,
+        ..Draft::default()
+    };
+    let mut plan = TablePlan { target: sink.design(&draft).await.unwrap(), draft, ..TablePlan::default() };
+    for _ in 0..2 {
+        plan.target = sink.prepare(&plan, false).await.unwrap();
+    }
+    Arc::new(plan)
+}
+
+/// Writes the row that follows `progress`, and commits it.
+async fn append(writer: &mut dyn Writer, progress: &Progress, end: Option<Ending>) -> tranche_common::Result<Progress> {
+    let read = progress.read + 1;
+    writer.write(RecordBatch::try_from_iter([("id", Arc::new(Int64Array::from(vec![read as i64])) as _)])?).await?;
+    let mut progress =
+        Progress { cursor: Some(vec![KeyPart::UInt(read)]), read, written: read, end, ..progress.clone() };
+    writer.commit(&mut progress).await.map(|()| progress)
+}
+
+on!(a_sink_takes_each_row_once_from_attempts_that_overlap: Postgres15, Postgres18, MariaDb, MySql, Sqlite, Files);
+fn a_sink_takes_each_row_once_from_attempts_that_overlap(server: Server) {
+    let end = End::new(server);
+    let sink = &*open(&end).sink;
+    let delivery = block_on(async {
+        let plan = prepared(sink).await;
+        let attempt = |epoch, checkpoint| sink.open(plan.clone(), Attempt { range: 0, epoch, checkpoint });
+        let (mut frozen, start) = attempt(1, Progress::default()).await.unwrap();
+        let reported = append(&mut *frozen, &start, None).await.unwrap();
+        let unreported = append(&mut *frozen, &reported, None).await.unwrap();
+        let (mut writer, mut progress) = attempt(2, reported).await.unwrap();
+        // It may fail or not, but must not count.
+        let _ = append(&mut *frozen, &unreported, None).await;
+        drop(frozen);
+        while progress.end.is_none() {
+            progress = append(&mut *writer, &progress, (progress.read == 3).then_some(Ending::Complete)).await.unwrap();
+        }
+        Delivery { plan: plan.clone(), ranges: vec![(0, progress)], replaces: Vec::new() }
+    });
+    for _ in 0..2 {
+        assert!(block_on(sink.seal(&delivery)).unwrap().lost.is_empty());
+    }
+    let layers = [vec![delivery.clone()]];
+    for _ in 0..2 {
+        assert!(matches!(block_on(sink.publish(&layers)).unwrap(), Published::Done { .. }));
+    }
+    for _ in 0..2 {
+        block_on(sink.clean_up(&delivery)).unwrap();
+    }
+    // An attempt that wakes after the clean-up.
+    let _ = block_on(async {
+        let late = Attempt { range: 0, epoch: 1, checkpoint: Progress::default() };
+        let (mut writer, progress) = sink.open(delivery.plan.clone(), late).await?;
+        append(&mut *writer, &progress, None).await
+    });
+    let _ = block_on(sink.publish(&layers));
+    assert_eq!(end.table("t"), ["1", "2", "3", "4"]);
+    assert_eq!(end.leftovers(), [""; 0]);
+}
+
+on!(a_sink_names_a_range_that_it_does_not_hold: Postgres15, Postgres18, MariaDb, MySql, Sqlite, Files);
+fn a_sink_names_a_range_that_it_does_not_hold(server: Server) {
+    let end = End::new(server);
+    block_on(async {
+        let sink = &*open(&end).sink;
+        let file = tranche_common::range::PendingFile { name: "part-gone.parquet".into(), rows: 1, bytes: 9 };
+        let told =
+            Progress { read: 1, written: 1, files: vec![file], end: Some(Ending::Complete), ..Progress::default() };
+        let delivery = Delivery { plan: prepared(sink).await, ranges: vec![(5, told)], replaces: Vec::new() };
+        assert_eq!(sink.seal(&delivery).await.unwrap().lost, [5]);
+        assert!(matches!(sink.publish(&[vec![delivery]]).await.unwrap(), Published::Lost));
+    });
+}

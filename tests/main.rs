@@ -1,0 +1,23 @@
+//! Tests of the `tranche` binary against real servers, which `tests/run` starts.
+#![allow(clippy::unwrap_used)]
+
+/// Makes a test of the function for each server named.
+macro_rules! on {
+    ($test:ident: $($server:ident),+) => {
+        #[allow(non_snake_case)]
+        mod $test {
+            $(#[test] fn $server() { super::$test(crate::rig::Server::$server) })+
+        }
+    };
+}
+
+mod commands;
+mod conformance;
+mod crashes;
+mod interruptions;
+mod migration;
+mod refusals;
+mod rig;
+mod round_trips;
+mod splitting;
+mod tls;

@@ -1,0 +1,222 @@
+//! An empty database or folder of a test's own, read without Tranche's connectors.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use mysql_async::prelude::Queryable;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use sqlx::{AssertSqlSafe, Connection, PgConnection, Row, SqliteConnection};
+use tempfile::TempDir;
+use tranche_common::batch::Cells;
+use tranche_common::value::Value;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Server {
+    Postgres15,
+    Postgres18,
+    MariaDb,
+    MySql,
+    Sqlite,
+    Files,
+}
+
+impl Server {
+    pub fn is_postgres(self) -> bool {
+        matches!(self, Self::Postgres15 | Self::Postgres18)
+    }
+
+    pub fn is_mysql(self) -> bool {
+        matches!(self, Self::MariaDb | Self::MySql)
+    }
+
+    /// As in `tests/servers`.
+    pub fn port(self) -> u16 {
+        match self {
+            Self::Postgres15 => 25515,
+            Self::Postgres18 => 25518,
+            Self::MariaDb => 23510,
+            Self::MySql => 23584,
+            Self::Sqlite | Self::Files => 0,
+        }
+    }
+}
+
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| tokio::runtime::Runtime::new().unwrap());
+    RUNTIME.block_on(future)
+}
+
+type Rows = Vec<Vec<Option<Vec<u8>>>>;
+
+async fn query(url: &str, sql: &str) -> Result<Rows, Box<dyn std::error::Error>> {
+    macro_rules! by_sqlx {
+        ($connection:expr) => {{
+            let mut connection = $connection;
+            let rows = sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(&mut connection).await?;
+            connection.close().await?;
+            let text = |row: &_, index| Row::try_get_unchecked::<Option<String>, _>(row, index).unwrap();
+            Ok(rows.iter().map(|row| (0..row.len()).map(|index| text(row, index).map(Vec::from)).collect()).collect())
+        }};
+    }
+    if url.starts_with("postgres") {
+        return by_sqlx!(PgConnection::connect(&format!("{url}?sslmode=disable")).await?);
+    }
+    if url.starts_with("sqlite") {
+        return by_sqlx!(SqliteConnection::connect(&format!("{url}?mode=rwc")).await?);
+    }
+    let mut connection = mysql_async::Conn::from_url(format!("{url}?prefer_socket=false")).await?;
+    connection.query_drop("SET time_zone = '+00:00'").await?;
+    let rows: Vec<mysql_async::Row> = connection.query(sql).await?;
+    connection.disconnect().await?;
+    Ok(rows.iter().map(|row| (0..row.len()).map(|index| row.get(index).unwrap()).collect()).collect())
+}
+
+pub struct End {
+    pub server: Server,
+    pub url: String,
+    /// The database's name.
+    pub name: String,
+    pub folder: TempDir,
+}
+
+impl End {
+    pub fn new(server: Server) -> Self {
+        Self::at(server, server.port())
+    }
+
+    pub fn at(server: Server, port: u16) -> Self {
+        let (folder, name) = (TempDir::new().unwrap(), format!("test_{:x}", fastrand::u64(..)));
+        let create = |scheme: &str, first: &str| {
+            let root = format!("{scheme}://tranche:secret@127.0.0.1:{port}");
+            block_on(query(&format!("{root}/{first}"), &format!("CREATE DATABASE {name}")))
+                .expect("the server is not up: run the tests with tests/run");
+            format!("{root}/{name}")
+        };
+        let url = match server {
+            Server::Postgres15 | Server::Postgres18 => create("postgres", "postgres"),
+            Server::MariaDb | Server::MySql => create("mysql", "mysql"),
+            Server::Sqlite => format!("sqlite://{}/data.db", folder.path().display()),
+            Server::Files => folder.path().display().to_string(),
+        };
+        Self { server, url, name, folder }
+    }
+
+    /// Each row as its values with `|` between them.
+    pub fn try_rows(&self, sql: &str) -> Result<Vec<String>, String> {
+        let rows = block_on(query(&self.url, sql)).map_err(|error| format!("{error} in {sql:.300}"))?;
+        let text = |value: Option<Vec<u8>>| value.map_or("NULL".into(), |bytes| String::from_utf8(bytes).unwrap());
+        Ok(rows.into_iter().map(|row| row.into_iter().map(text).collect::<Vec<_>>().join("|")).collect())
+    }
+
+    #[track_caller]
+    pub fn sql(&self, sql: &str) -> Vec<String> {
+        self.try_rows(sql).unwrap()
+    }
+
+    #[track_caller]
+    pub fn number(&self, sql: &str) -> u64 {
+        self.sql(sql)[0].parse().unwrap()
+    }
+
+    /// A relation whose column `n` counts from 1.
+    pub fn numbers(&self, count: u64) -> String {
+        let digit = (0..10).map(|digit| format!("SELECT {digit} AS d")).collect::<Vec<_>>().join(" UNION ALL ");
+        let places = 0..=(count.max(2) - 1).ilog10();
+        let sum = places.clone().map(|place| format!("p{place}.d * {}", 10u64.pow(place))).collect::<Vec<_>>();
+        let from = places.map(|place| format!("({digit}) p{place}")).collect::<Vec<_>>().join(", ");
+        format!("(SELECT n FROM (SELECT 1 + {} AS n FROM {from}) counted WHERE n <= {count}) numbers", sum.join(" + "))
+    }
+
+    /// Creates a table with the key `id` and the text `note`.
+    pub fn fill(&self, table: &str, rows: u64) {
+        let note = if self.server.is_mysql() { "CONCAT('row ', n)" } else { "'row ' || n" };
+        self.sql(&format!(
+            "CREATE TABLE {table} (id integer PRIMARY KEY, note varchar(40)); \
+             INSERT INTO {table} SELECT n, {note} FROM {} ORDER BY n",
+            self.numbers(rows)
+        ));
+        self.analyze(table);
+    }
+
+    pub fn analyze(&self, table: &str) {
+        self.sql(&format!("ANALYZE {}{table}", if self.server.is_mysql() { "TABLE " } else { "" }));
+    }
+
+    pub fn files(&self, table: &str) -> Vec<PathBuf> {
+        let entries = std::fs::read_dir(self.folder.path().join(table)).into_iter().flatten();
+        let paths = entries.map(|entry| entry.unwrap().path());
+        paths.filter(|path| path.extension().is_some_and(|extension| extension == "parquet")).collect()
+    }
+
+    /// All rows, sorted as text.
+    pub fn table(&self, table: &str) -> Vec<String> {
+        let mut rows = match self.server {
+            Server::Files => self.files(table).iter().flat_map(|file| parquet_rows(file)).collect(),
+            _ => self.sql(&format!("SELECT * FROM {table}")),
+        };
+        rows.sort();
+        rows
+    }
+
+    /// Tranche's own tables and folders.
+    pub fn leftovers(&self) -> Vec<String> {
+        let mut names = match self.server {
+            Server::Postgres15 | Server::Postgres18 => self.sql("SELECT relname FROM pg_class"),
+            Server::MariaDb | Server::MySql => self.sql("SHOW TABLES"),
+            Server::Sqlite => self.sql("SELECT name FROM sqlite_schema"),
+            Server::Files => {
+                let list = |path: PathBuf| std::fs::read_dir(path).into_iter().flatten().map(Result::unwrap);
+                let entries = list(self.folder.path().into()).flat_map(|table| list(table.path()));
+                entries.map(|entry| entry.file_name().into_string().unwrap()).collect()
+            }
+        };
+        names.retain(|name| name.starts_with("_tranche"));
+        names
+    }
+
+    /// The rows that the server itself counts as read from a table.
+    pub fn rows_read(&self, table: &str) -> u64 {
+        let name = &self.name;
+        if self.server.is_postgres() {
+            self.sql("CREATE EXTENSION IF NOT EXISTS pg_stat_statements");
+        }
+        self.number(&match self.server {
+            Server::MariaDb => format!(
+                "SELECT COALESCE(SUM(rows_read), 0) FROM information_schema.table_statistics \
+                 WHERE table_schema = '{name}' AND table_name = '{table}'"
+            ),
+            Server::MySql => format!(
+                "SELECT COALESCE(SUM(count_fetch), 0) FROM performance_schema.table_io_waits_summary_by_table \
+                 WHERE object_schema = '{name}' AND object_name = '{table}'"
+            ),
+            _ => format!(
+                "SELECT COALESCE(SUM(rows), 0) FROM pg_stat_statements JOIN pg_database d ON d.oid = dbid \
+                 WHERE datname = '{name}' AND query LIKE 'COPY%\"{table}\"%'"
+            ),
+        })
+    }
+
+    /// Has the server end every other connection to this database. Gives their number.
+    pub fn cut_connections(&self) -> usize {
+        if self.server.is_postgres() {
+            let others = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()";
+            return self.sql(&format!("SELECT pg_terminate_backend(pid) {others}")).len();
+        }
+        let ids =
+            self.sql("SELECT id FROM information_schema.processlist WHERE db = DATABASE() AND id <> CONNECTION_ID()");
+        ids.iter().filter(|id| self.try_rows(&format!("KILL {id}")).is_ok()).count()
+    }
+}
+
+fn parquet_rows(path: &Path) -> Vec<String> {
+    let batches = ParquetRecordBatchReaderBuilder::try_new(File::open(path).unwrap()).unwrap().build().unwrap();
+    let text = |value: Value| if value == Value::Null { "NULL".into() } else { value.to_string() };
+    let mut rows = Vec::new();
+    for batch in batches.map(Result::unwrap) {
+        let cells = Cells::of_batch(&batch).unwrap();
+        let row = |row| cells.iter().map(|cells| text(cells.get(row))).collect::<Vec<_>>().join("|");
+        rows.extend((0..batch.num_rows()).map(row));
+    }
+    rows
+}

@@ -1,0 +1,48 @@
+//! Ranges cover a table, and are of about the size asked for, whatever its key.
+
+use crate::rig::{Rig, Server};
+
+on!(no_range_of_a_skewed_key_holds_more_than_twice_its_share: Postgres15, Postgres18, MariaDb, MySql, Sqlite);
+fn no_range_of_a_skewed_key_holds_more_than_twice_its_share(server: Server) {
+    let rig = Rig::new(server, Server::Files);
+    rig.source.sql(&format!(
+        "CREATE TABLE t (id bigint PRIMARY KEY); \
+         INSERT INTO t SELECT CASE WHEN n <= 49500 THEN n ELSE 49500 + (n - 49500) * 9900 END FROM {}",
+        rig.source.numbers(50_000)
+    ));
+    rig.job("rangeRows: 2000").run().succeeded();
+    rig.assert_copied("t");
+    let manifest = std::fs::read(rig.sink.folder.path().join("t/_manifest.json")).unwrap();
+    let manifest: serde_json::Value = serde_json::from_slice(&manifest).unwrap();
+    // Each range is one file.
+    let rows: Vec<_> = manifest["runs"][0]["files"].as_array().unwrap().iter().map(|file| &file["rows"]).collect();
+    assert!(rows.iter().all(|rows| rows.as_u64().unwrap() <= 4000) && rows.len() < 100, "{rows:?}");
+}
+
+on!(every_shape_of_key_gives_each_row_once: Postgres15, Postgres18, MariaDb, MySql, Sqlite);
+fn every_shape_of_key_gives_each_row_once(server: Server) {
+    let rig = Rig::new(server, Server::Files);
+    let (word, bytes) = match server {
+        Server::Sqlite => ("TEXT COLLATE NOCASE", "BLOB"),
+        _ if server.is_mysql() => ("varchar(20) COLLATE utf8mb4_general_ci", "varbinary(20)"),
+        _ => ("text", "bytea"),
+    };
+    let words = (0..300).map(|n| format!("('{}{n}', {n})", ["a", "B", "é", "Z ", "''", "日"][n % 6]));
+    let words = words.collect::<Vec<_>>().join(", ");
+    let numbers = rig.source.numbers(300);
+    rig.source.sql(&format!(
+        "CREATE TABLE words (k {word} PRIMARY KEY, n int); INSERT INTO words VALUES {words}; \
+         CREATE TABLE bytes (k {bytes} NOT NULL PRIMARY KEY, n int); INSERT INTO bytes VALUES {words}; \
+         CREATE TABLE pairs (a int NOT NULL, n int NOT NULL, PRIMARY KEY (a, n)); \
+         INSERT INTO pairs SELECT n % 3 - 1, n FROM {numbers}; \
+         CREATE TABLE ties (n int PRIMARY KEY, a int); INSERT INTO ties SELECT n, NULLIF(n % 4, 0) FROM {numbers}; \
+         CREATE TABLE heap (n int); INSERT INTO heap SELECT n % 10 FROM {numbers}; \
+         CREATE VIEW seen AS SELECT * FROM pairs"
+    ));
+    let tables = "[words, bytes, pairs, {from: ties, splitBy: a}, heap, {from: seen, splitBy: a}]";
+    rig.job(&format!("rangeRows: 40, batchRows: 7, tables: {tables}")).run().succeeded();
+    ["words", "pairs", "ties", "heap", "seen"].iter().for_each(|table| rig.assert_copied(table));
+    let mut rows = rig.sink.table("bytes");
+    rows.dedup();
+    assert_eq!((rows.len(), rig.sink.table("bytes").len()), (300, 300));
+}
