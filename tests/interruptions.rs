@@ -21,7 +21,7 @@ fn cost_of_a_clean_run(rig: &Rig) -> u64 {
     let size = RANGE_ROWS.to_string();
     rig.tranche(&["copy", &rig.source.url, "clean", "--range-rows", &size, "--batch-rows", "100"]).succeeded();
     let cost = rig.source.rows_read("t") - before;
-    assert!(cost >= ROWS, "the server counted {cost} rows");
+    assert!((ROWS..ROWS * 11 / 10).contains(&cost), "the server counted {cost} rows");
     cost
 }
 
@@ -50,8 +50,8 @@ fn kills_at_random_moments_lose_and_double_nothing(server: Server) {
     }
     let summary = slow_job(&rig, 1_000_000).run().succeeded();
     assert_eq!((&summary["resumed"], &summary["rowsWritten"]), (&true.into(), &ROWS.into()));
-    rig.assert_copied("t");
     assert_finished_ranges_were_not_read_again(&rig, clean, before, kills);
+    rig.assert_copied("t");
 }
 
 on!(connections_that_the_server_ends_are_retried: Postgres15, Postgres18, MariaDb, MySql);
@@ -69,8 +69,8 @@ fn connections_that_the_server_ends_are_retried(server: Server) {
     }
     assert!(cut >= 4);
     assert_eq!(process.wait().succeeded()["rowsWritten"], ROWS);
-    rig.assert_copied("t");
     assert_finished_ranges_were_not_read_again(&rig, clean, before, 4);
+    rig.assert_copied("t");
 }
 
 on!(a_table_that_is_emptied_or_altered_fails_by_name_and_the_others_finish: Postgres15, Postgres18, MariaDb, MySql);
@@ -117,4 +117,14 @@ fn a_table_with_no_key_that_changes_between_attempts_is_copied_again(server: Ser
     rig.source.sql("DELETE FROM t WHERE n % 3 = 0; UPDATE t SET note = 'b' WHERE n % 5 = 0");
     rig.run().exited(0, &["copied again"]);
     rig.assert_copied("t");
+}
+
+on!(queries_and_a_table_named_twice_can_share_a_snapshot: MariaDb);
+fn queries_and_a_table_named_twice_can_share_a_snapshot(server: Server) {
+    let rig = Rig::new(server, Server::Files);
+    rig.source.fill("t", 100);
+    for tables in ["{query: SELECT * FROM t, to: t}", "t, {from: t, to: u}"] {
+        rig.job(&format!("mode: replace, consistency: snapshot, tables: [{tables}]")).run().succeeded();
+        rig.assert_copied("t");
+    }
 }

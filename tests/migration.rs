@@ -99,3 +99,32 @@ fn names_stay_names(server: Server) {
     rig.tranche(&["copy", &rig.sink.url, &rig.source.url, "--to", "back"]).succeeded();
     assert_eq!(rig.source.table("back"), ["5"]);
 }
+
+#[test]
+fn inheriting_tables_keep_their_own_rows() {
+    let rig = Rig::new(Server::Postgres15, Server::Postgres18);
+    let family = "CREATE TABLE p (id int); CREATE TABLE a () INHERITS (p); CREATE TABLE b () INHERITS (p); \
+                  CREATE TABLE aa () INHERITS (a);";
+    rig.source.sql(&format!("{family} INSERT INTO p VALUES (1); INSERT INTO aa VALUES (2); INSERT INTO b VALUES (3)"));
+    rig.sink.sql(&format!("{family} INSERT INTO b VALUES (9)"));
+    rig.job("mode: truncate_insert, tables: [p, aa]").run().exited(0, &["without the rows of its heir `b`"]);
+    assert_eq!(rig.sink.table("p"), ["1", "2", "9"]);
+}
+
+#[test]
+fn a_sqlite_files_own_schema_runs_no_sql_in_the_sink() {
+    let rig = Rig::new(Server::Sqlite, Server::Sqlite);
+    rig.sink.fill("kept", 1);
+    rig.source
+        .sql("CREATE TABLE t (id integer PRIMARY KEY, n \"int); DROP TABLE kept; --\"); INSERT INTO t VALUES (1, 2)");
+    rig.job("tables: [{from: t, rename: {n: m}}]").run().succeeded();
+    assert_eq!((rig.sink.table("t"), rig.sink.table("kept").len()), (vec!["1|2".to_owned()], 1));
+}
+
+on!(a_counter_keeps_its_zero: MariaDb, MySql);
+fn a_counter_keeps_its_zero(server: Server) {
+    let rig = Rig::new(Server::Sqlite, server);
+    rig.source.sql("CREATE TABLE t (id integer PRIMARY KEY, b blob); INSERT INTO t VALUES (0, x'61'), (5, x'62')");
+    rig.job("").run().succeeded();
+    assert_eq!(rig.sink.table("t"), ["0|a", "5|b"]);
+}

@@ -118,3 +118,11 @@ fn a_value_that_the_target_would_cut_is_named(server: Server) {
     rig.job("").run().exited(1, &["t: ", "id = 100", "`note`", "badRows"]);
     assert!(rig.sink.table("t").is_empty());
 }
+
+#[test]
+fn a_direct_merge_cuts_no_string_in_an_array() {
+    let rig = Rig::new(Server::Postgres15, Server::Postgres18);
+    rig.source.sql("CREATE TABLE t (id int PRIMARY KEY, tags text[]); INSERT INTO t VALUES (7, '{abcdef}')");
+    rig.sink.sql("CREATE TABLE t (id int PRIMARY KEY, tags varchar(3)[])");
+    rig.job("mode: merge_direct").run().exited(1, &["id = 7"]);
+}

@@ -85,6 +85,8 @@ fn round_trip(from: Server, via: Server, seed: u64) -> bool {
     let is_bytes = |name: &str| name.starts_with("varbinary") || name.starts_with("bit") || name == "blob";
     let fields = sorts.iter().enumerate().map(|(index, (name, _))| match from {
         Server::Sqlite => format!(", quote(c{index})"),
+        // A numeric with no scale of its own comes back equal, with the other engine's trailing zeros.
+        _ if *name == "numeric" => format!(", trim_scale(c{index})"),
         _ if is_bytes(name) => format!(", HEX(c{index})"),
         _ => format!(", c{index}"),
     });

@@ -80,6 +80,7 @@ pub struct Start {
 }
 
 #[derive(Args)]
+#[group(skip)]
 pub struct Copy {
     /// A database's URL, or a connection's name
     source: String,

@@ -81,6 +81,8 @@ async fn connect(address: &Address, host: String, port: Option<u16>) -> Result<C
             _ => {}
         }
     }
+    // One file may hold both.
+    let key = key.or(certificate.clone());
     let identity = certificate.zip(key).map(|(certificate, key)| ClientIdentity::new(certificate.into(), key.into()));
     let mode = mode.unwrap_or_else(|| if authority.is_some() { "verifyca" } else { "preferred" }.to_owned());
     let tls = SslOpts::default().with_client_identity(identity).with_disable_built_in_roots(authority.is_some());
@@ -94,7 +96,12 @@ async fn connect(address: &Address, host: String, port: Option<u16>) -> Result<C
             return Err(Error::invalid("`ssl-mode` takes DISABLED, PREFERRED, REQUIRED, VERIFY_CA or VERIFY_IDENTITY"));
         }
     };
-    match Conn::new(options.clone().ssl_opts(tls)).await {
+    match Conn::new(options.clone().ssl_opts(tls.clone())).await {
+        // The driver passes over a wrong name only if rustls's message holds this word, which it does as the name.
+        Err(error) if mode == "verifyca" && error.to_string().contains("not valid for name") => {
+            let tls = tls.map(|tls| tls.with_danger_tls_hostname_override(Some("NotValidForName")));
+            Conn::new(options.ssl_opts(tls)).await
+        }
         Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer)) if mode.starts_with("prefer") => {
             Conn::new(options).await
         }

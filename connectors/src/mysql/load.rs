@@ -97,9 +97,12 @@ impl MySql {
             text.push(b'\n');
         }
         let mut assignments = Vec::new();
+        // Where the statement has a `SET`, MariaDB renumbers a counter's 0 unless that is set there too.
+        let has_set = encoder.columns.iter().any(|(_, form)| form.expression("").is_some());
         let fields = join(load.route.names().zip(&encoder.columns).enumerate(), ", ", |(index, (name, (_, form)))| {
             let (name, holder) = (Self::quote(name), format!("@v{index}"));
-            let Some(expression) = form.expression(&holder) else { return name };
+            let counter = (has_set && load.route.columns[index].counter).then(|| holder.clone());
+            let Some(expression) = form.expression(&holder).or(counter) else { return name };
             assignments.push(format!("{name} = {expression}"));
             holder
         });

@@ -53,6 +53,7 @@ impl Writes for MySql {
             children: self.children(name).await?,
             // A view finds its table by name.
             views: Vec::new(),
+            has_heirs: false,
             is_view: table.storage.is_none(),
             without_rollback: self.value(sql, &[table.storage.as_deref().unwrap_or_default()]).await?,
         }))

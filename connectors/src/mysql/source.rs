@@ -158,10 +158,12 @@ impl Reads for MySql {
             "SET lock_wait_timeout = 10; LOCK TABLES {}",
             join(tables, ", ", |table| Self::table(table) + " READ")
         );
-        locker.execute(&lock).await.map_err(|error| match error.kind {
-            ErrorKind::Denied => error.advise("`consistency: snapshot` needs the LOCK TABLES right"),
-            _ => error,
-        })?;
+        if readers > 1 {
+            locker.execute(&lock).await.map_err(|error| match error.kind {
+                ErrorKind::Denied => error.advise("`consistency: snapshot` needs the LOCK TABLES right"),
+                _ => error,
+            })?;
+        }
         for session in &mut sessions {
             session.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").await?;
         }

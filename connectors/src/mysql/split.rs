@@ -65,8 +65,9 @@ impl MySql {
         else {
             return Ok(None);
         };
+        // With `FORCE INDEX`, MySQL 8 skips the dive and answers 1.
         let between = format!(
-            "SELECT 1 FROM {} FORCE INDEX ({}) WHERE {} BETWEEN",
+            "SELECT 1 FROM {} USE INDEX ({}) WHERE {} BETWEEN",
             table.relation,
             Self::quote(index),
             leading.sql

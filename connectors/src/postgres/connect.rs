@@ -1,7 +1,7 @@
 //! Connections and their errors.
 
 use async_trait::async_trait;
-use sqlx::postgres::{PgConnectOptions, PgDatabaseError, PgRow};
+use sqlx::postgres::{PgConnectOptions, PgDatabaseError, PgRow, PgSslMode};
 use sqlx::{AssertSqlSafe, ConnectOptions, Row as _};
 use tranche_common::address::Address;
 use tranche_common::{Error, ErrorKind, Result};
@@ -56,7 +56,14 @@ fn options(address: &Address, host: &str, port: Option<u16>) -> Result<PgConnect
         .extend_pairs(given.filter_map(|(key, value)| Some((key, value.filter(|value| !value.is_empty())?))))
         .extend_pairs(port.map(|port| ("port", port.to_string())))
         .extend_pairs(&address.options);
-    Ok(PgConnectOptions::from_url(&url).map_err(failed)?.disable_statement_logging())
+    let options = PgConnectOptions::from_url(&url).map_err(failed)?.disable_statement_logging();
+    // As in libpq, an authority that is named is checked.
+    let names_authority = address.options.iter().any(|(key, _)| key == "sslrootcert");
+    Ok(match options.get_ssl_mode() {
+        PgSslMode::Require if names_authority => options.ssl_mode(PgSslMode::VerifyCa),
+        PgSslMode::Allow => options.ssl_mode(PgSslMode::Prefer),
+        _ => options,
+    })
 }
 
 #[async_trait]

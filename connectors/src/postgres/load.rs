@@ -102,7 +102,7 @@ impl Postgres {
     pub async fn insert_or_update(&mut self, load: Load<'_>) -> Result<()> {
         let Load { route, rows, .. } = load;
         let numbered = || route.columns.iter().enumerate();
-        let cast = |(index, column): (usize, &Column)| format!("c{index}::{}", column.type_name);
+        let cast = |(index, column): (usize, &Column)| format!("c{index}::{}", without_length(&column.type_name));
         let keys = join(numbered().filter(|(_, column)| route.merge_keys.contains(&column.name)), ", ", cast);
         let changed = route.names().filter(|name| !route.merge_keys.contains(name));
         let assignments = join(changed, ", ", |name| format!("{0} = excluded.{0}", Self::quote(name)));
@@ -131,6 +131,17 @@ impl Postgres {
         }
         query.execute(&mut self.connection).await.map(drop).map_err(failed)
     }
+}
+
+/// A cast cuts a string to its type's length, where an assignment refuses it.
+fn without_length(type_name: &str) -> String {
+    let unlimited = match type_name.split_once('(').map(|(base, _)| base) {
+        Some("bit" | "bit varying") => "varbit",
+        Some("character") => "bpchar",
+        Some("character varying") => "varchar",
+        _ => return type_name.to_owned(),
+    };
+    format!("{unlimited}{}", if type_name.ends_with("[]") { "[]" } else { "" })
 }
 
 /// Fails with the index of a column whose value has no binary form.

@@ -31,7 +31,8 @@ impl Postgres {
                 .await?;
         }
         if !emptied.is_empty() {
-            let truncate = format!("TRUNCATE {}", join(&emptied, ", ", |table| Self::table(table)));
+            let pours = layers.iter().flatten().filter(|pour| pour.empties());
+            let truncate = format!("TRUNCATE {}", join(pours, ", ", |pour| pour.route.target_alone::<Self>()));
             self.execute(&truncate).await.map_err(|error| error.context("the target cannot be emptied"))?;
         }
         for layer in layers {

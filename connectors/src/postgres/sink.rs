@@ -42,6 +42,7 @@ impl Writes for Postgres {
             definition: self.definition(name, &table).await?,
             children,
             is_view: !matches!(table.kind, 'r' | 'p'),
+            has_heirs: table.has_heirs,
             views: table.views,
             without_rollback: None,
         }))

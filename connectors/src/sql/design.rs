@@ -21,6 +21,8 @@ pub struct Existing {
     /// Views that would not survive its being dropped.
     pub views: Vec<String>,
     pub is_view: bool,
+    /// Other tables inherit from it.
+    pub has_heirs: bool,
     /// The storage engine, if it cannot roll back.
     pub without_rollback: Option<String>,
 }
@@ -43,6 +45,7 @@ pub struct Route {
     pub primary_key: Vec<String>,
     /// The target has a unique key besides the merge keys.
     pub has_other_keys: bool,
+    pub has_heirs: bool,
     /// Rows are sent as text, where the engine has a choice.
     pub as_text: bool,
 }
@@ -50,6 +53,11 @@ pub struct Route {
 impl Route {
     pub fn of(plan: &TablePlan) -> Result<Self> {
         Ok(Self::deserialize(&plan.target.detail)?)
+    }
+
+    /// The target without the tables that inherit from it, whose rows are not this table's to change.
+    pub fn target_alone<S: Writes>(&self) -> String {
+        format!("{}{}", if self.has_heirs { "ONLY " } else { "" }, S::table(&self.target))
     }
 
     /// The table that ranges write into.
@@ -85,6 +93,7 @@ pub async fn design<S: Writes>(session: &mut S, draft: &Draft) -> Result<Target>
         target.children = existing.children.iter().map(|(child, _)| child.clone()).collect();
         target.parents = existing.definition.foreign_keys.iter().map(|key| key.parent.clone()).collect();
     }
+    let has_heirs = existing.as_ref().is_some_and(|existing| existing.has_heirs);
     let kept = existing.filter(|_| mode != Mode::Replace).map(|existing| existing.definition);
     target.creates = kept.is_none();
     let has_hooks = !draft.spec.before().is_empty() || !draft.spec.entry.after.is_empty();
@@ -100,6 +109,7 @@ pub async fn design<S: Writes>(session: &mut S, draft: &Draft) -> Result<Target>
     }
     let mut route = Route {
         target: name.clone(),
+        has_heirs,
         staging: draft.is_staged().then(|| own_table(draft, "rows")),
         // A table's `before` may well name the target, which must then be there first.
         swaps: draft.is_staged() && target.creates && draft.spec.before().is_empty(),

@@ -34,15 +34,16 @@ impl Pour<'_> {
     }
 
     /// A merge's update, in the `UPDATE ... FROM` form.
-    pub fn update<S: Session>(&self) -> Option<String> {
+    pub fn update<S: Writes>(&self) -> Option<String> {
         let assignments = join(self.changed(), ", ", |name| format!("{0} = s.{0}", S::quote(name)));
-        let (target, staging) = (S::table(&self.route.target), S::table(self.staging));
+        let (target, staging) = (self.route.target_alone::<S>(), S::table(self.staging));
         let update =
             format!("UPDATE {target} AS t SET {assignments} FROM {staging} AS s WHERE {}", self.keys_match::<S>());
         (!assignments.is_empty()).then_some(update)
     }
 
-    pub fn insert<S: Session>(&self, overriding: &str) -> String {
+    pub fn insert<S: Writes>(&self, overriding: &str) -> String {
+        let alone = self.route.target_alone::<S>();
         let (target, columns) = (S::table(&self.route.target), S::list(self.route.names()));
         let insert = format!(
             "INSERT INTO {target} ({columns}) {overriding} SELECT {columns} FROM {} AS s",
@@ -50,7 +51,7 @@ impl Pour<'_> {
         );
         match self.route.merge_keys[..] {
             [] => insert,
-            _ => format!("{insert} WHERE NOT EXISTS (SELECT 1 FROM {target} AS t WHERE {})", self.keys_match::<S>()),
+            _ => format!("{insert} WHERE NOT EXISTS (SELECT 1 FROM {alone} AS t WHERE {})", self.keys_match::<S>()),
         }
     }
 

@@ -73,7 +73,14 @@ impl Writes for Sqlite {
 
     /// Outside a strict table, `ANY` would turn text into numbers.
     fn column_type(column: &Column) -> String {
-        if column.type_name.eq_ignore_ascii_case("ANY") { String::new() } else { column.type_name.clone() }
+        let (name, sizes) = column.type_name.strip_suffix(')').and_then(|rest| rest.split_once('(')).unzip();
+        let is_plain = |text: &str| text.chars().all(|sign| sign.is_ascii_alphanumeric() || " _,".contains(sign));
+        match name.unwrap_or(&column.type_name) {
+            name if name.eq_ignore_ascii_case("ANY") => String::new(),
+            name if is_plain(name) && !name.contains(',') && sizes.is_none_or(is_plain) => column.type_name.clone(),
+            // A declared type can be any quoted text.
+            _ => Self::quote(&column.type_name),
+        }
     }
 
     fn create_own(table: &str, columns: &str, _durable: bool) -> String {
@@ -140,9 +147,9 @@ impl Writes for Sqlite {
 
     async fn complete(&mut self, plan: &TablePlan, route: &Route) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
-        for key in
-            plan.draft.definition.foreign_keys.iter().filter(|key| plan.target.creates && key.partition.is_none())
-        {
+        // Rows that were poured have been checked already.
+        let is_unchecked = plan.target.creates || route.staging.is_none();
+        for key in self.foreign_keys(&route.target).await?.iter().filter(|_| is_unchecked) {
             if pour::has_orphans(self, &route.target, key).await? {
                 warnings.push(pour::not_valid(key));
             }

@@ -131,13 +131,26 @@ impl<'a> Resolver<'a> {
                 }
             }
         }
-        // The rows of an heir that the job copies or excludes must not come with its parent's.
-        let heirs =
-            self.listing.entries.iter().filter(|heir| heir.kind == EntryKind::Table && taken.contains(&heir.name));
-        let parents: BTreeSet<_> = heirs.flat_map(|heir| &heir.parents).collect();
-        specs.iter_mut().for_each(|spec| spec.only = spec.from.as_ref().is_some_and(|name| parents.contains(name)));
+        // The rows of an heir that the job copies or excludes must not come with its ancestor's.
+        for spec in &mut specs {
+            let heirs = spec.from.as_ref().map(|name| self.heirs(name)).unwrap_or_default();
+            spec.only = heirs.iter().any(|heir| taken.contains(heir));
+            let carried = taken.iter().filter(|name| heirs.contains(*name)).flat_map(|name| self.heirs(name));
+            let carried: BTreeSet<_> = carried.collect();
+            for heir in heirs.iter().filter(|heir| spec.only && !taken.contains(*heir) && !carried.contains(*heir)) {
+                let (heir, parent) = (self.label(heir), &spec.from_label);
+                warnings.push(format!("`{parent}` is copied without the rows of its heir `{heir}`. Name that too"));
+            }
+        }
         self.check(&specs)?;
         Ok((specs, warnings))
+    }
+
+    /// The tables that inherit from this one, at any depth.
+    fn heirs(&self, name: &TableName) -> BTreeSet<&'a TableName> {
+        let tables = self.listing.entries.iter().filter(|heir| heir.kind == EntryKind::Table);
+        let children = tables.filter(|heir| heir.parents.contains(name));
+        children.flat_map(|child| self.heirs(&child.name).into_iter().chain([&child.name])).collect()
     }
 
     fn nothing_matches(&self, pattern: &str) -> Error {

@@ -164,6 +164,11 @@ pub fn draft(spec: &TableSpec, table: &SourceTable, survey: &Survey, facts: &Run
             )),
         }
     }
+    let keys = source.primary_key.iter().chain(&source.indexes).filter(|_| !survey.abilities.files);
+    for lost in keys.filter(|key| index(spec, source, key).is_none()) {
+        let name = &lost.name;
+        draft.losses.push(format!("the key or index `{name}` is not carried over: the job leaves out a column of it"));
+    }
     draft.definition = Definition {
         native: source.native.clone().filter(|_| columns == source.columns),
         primary_key: source.primary_key.as_ref().and_then(|key| index(spec, source, key)),

@@ -1,5 +1,7 @@
 //! Turns ready work into a task, and records first what that task may do.
 
+use std::collections::BTreeSet;
+
 use tranche_common::job::JobExt;
 use tranche_common::range::RangeId;
 use tranche_common::sink::Hook;
@@ -17,10 +19,10 @@ impl Run {
         let step = match work {
             Work::Hold => {
                 let read = self.tables.values().filter(|table| table.will_read());
-                Step::Hold {
-                    tables: read.filter_map(|table| table.record.spec.from.clone()).collect(),
-                    readers: self.job.slots(),
-                }
+                let names: BTreeSet<_> = read.map(|table| table.record.spec.from.clone()).collect();
+                // A query's tables are not known, so they cannot be locked while several readers line up.
+                let readers = if names.contains(&None) { 1 } else { self.job.slots() };
+                Step::Hold { tables: names.into_iter().flatten().collect(), readers }
             }
             Work::Run => self.run_step(),
             Work::Table(id) => self.table_step(id),
