@@ -19,7 +19,8 @@ fn slow_job(rig: &Rig, rate: u64) -> &Rig {
 fn cost_of_a_clean_run(rig: &Rig) -> u64 {
     let before = rig.source.rows_read("t");
     let size = RANGE_ROWS.to_string();
-    rig.tranche(&["copy", &rig.source.url, "clean", "--range-rows", &size, "--batch-rows", "100"]).succeeded();
+    let shape = ["--range-rows", &size, "--batch-rows", "100", "--state", "clean-state"];
+    rig.tranche(&[&["copy", &rig.source.url, "clean"], &shape[..]].concat()).succeeded();
     let cost = rig.source.rows_read("t") - before;
     assert!((ROWS..ROWS * 11 / 10).contains(&cost), "the server counted {cost} rows");
     cost
@@ -59,9 +60,7 @@ fn connections_that_the_server_ends_are_retried(server: Server) {
     let rig = Rig::new(server, server);
     rig.source.fill("t", ROWS);
     let (clean, before) = (cost_of_a_clean_run(&rig), rig.source.rows_read("t"));
-    let earlier = rig.tranche(&["runs"]).json["runs"][0]["run"].clone();
     let process = slow_job(&rig, 4000).start();
-    crate::rig::wait_until("the run starts", || rig.tranche(&["runs"]).json["runs"][0]["run"] != earlier);
     let mut cut = 0;
     for fault in 1..=4 {
         rig.wait_for_rows(fault * ROWS / 7);

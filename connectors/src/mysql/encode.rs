@@ -8,6 +8,8 @@ use tranche_common::value::{Value, time};
 
 use super::types;
 
+const NOT_FINITE: &str = "MySQL has no NaN or infinity";
+
 /// Chosen once for each column.
 pub enum Form {
     Plain,
@@ -60,6 +62,8 @@ impl Form {
     #[inline(always)]
     pub fn check(&self, value: &Value) -> Result<u64, &'static str> {
         match (self, value) {
+            (_, Value::Double(number)) if !number.is_finite() => Err(NOT_FINITE),
+            (_, Value::Float(number)) if !number.is_finite() => Err(NOT_FINITE),
             (Self::Plain, _) => Ok(0),
             (Self::Year, Value::Int(1..=99)) => Err("YEAR would add a century to it"),
             (Self::Hex { exactly: Some(size) }, Value::Bytes(bytes)) if bytes.len() < *size as usize => {
