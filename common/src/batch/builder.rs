@@ -109,9 +109,10 @@ impl Builder {
         Self { kind: kind.clone(), data, nulls: NullBufferBuilder::new(0) }
     }
 
-    /// Appends a value that is already of this kind. False, with nothing appended, for any other and for NULL.
+    /// Appends one of the commonest values, if it is already of this kind. Where the caller builds the value in
+    /// place, it never leaves the registers.
     #[inline(always)]
-    pub fn push_twin(&mut self, value: &Value) -> bool {
+    pub fn push_common(&mut self, value: &Value) -> bool {
         match (value, &mut self.data) {
             (&Value::Int(number), Data::Integers { values, least, most }) if (*least..=*most).contains(&number) => {
                 values.push(number);
@@ -125,10 +126,16 @@ impl Builder {
             (Value::Bytes(bytes), Data::Native(strings)) => strings.push(bytes),
             (&Value::Date(days), Data::Dates(values)) => values.push(days),
             (&Value::Double(number), Data::Doubles(values)) => values.push(number),
-            _ => return self.push_rarer_twin(value),
+            _ => return false,
         }
         self.nulls.append_non_null();
         true
+    }
+
+    /// Appends a value that is already of this kind. False, with nothing appended, for any other and for NULL.
+    #[inline(always)]
+    pub fn push_twin(&mut self, value: &Value) -> bool {
+        self.push_common(value) || self.push_rarer_twin(value)
     }
 
     fn push_rarer_twin(&mut self, value: &Value) -> bool {

@@ -53,6 +53,10 @@ pub fn source_lanes(lanes: &[Lane]) -> impl Iterator<Item = (usize, usize, &Lane
     })
 }
 
+pub fn schema_of(lanes: &[Lane]) -> Arc<Schema> {
+    Arc::new(Schema::new(lanes.iter().map(|lane| lane.kind.field(&lane.name, true)).collect::<Vec<_>>()))
+}
+
 /// A value that cannot arrive as it is. Its place in the batch holds NULL.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Misfit {
@@ -102,6 +106,14 @@ impl Batcher {
         if self.lanes[lane].cast.is_some() || !self.builders[lane].push_twin(value) {
             self.push_converted(lane, value);
         }
+    }
+
+    /// A short cut for a reader's inner loop, for a value that owns nothing. False: it needs [`Self::push`].
+    #[inline(always)]
+    pub fn try_push(&mut self, lane: usize, value: Value) -> bool {
+        // Dropping it would be a call, for which it would have to be in memory.
+        let value = std::mem::ManuallyDrop::new(value);
+        self.lanes[lane].cast.is_none() && self.builders[lane].push_common(&value)
     }
 
     fn push_converted(&mut self, index: usize, value: &Value) {
@@ -169,18 +181,17 @@ impl Batcher {
             return Ok(());
         }
         self.fill_constants();
-        let (mut fields, mut arrays) = (Vec::new(), Vec::new());
+        let mut arrays = Vec::new();
         for (index, (lane, builder)) in self.lanes.iter().zip(&mut self.builders).enumerate() {
             arrays.push(builder.finish(&mut |row, bytes| {
                 let reason = format!("is not UTF-8 text. Copy it with `cast: {{{}: binary}}`", lane.name);
                 self.misfits.push(Misfit { row, lane: index, value: Value::Bytes(bytes.into()).to_string(), reason });
             })?);
-            fields.push(lane.kind.field(&lane.name, true));
         }
         self.rows = 0;
         self.misfits.sort_by_key(|misfit| misfit.row);
         let batch = Batch {
-            rows: RecordBatch::try_new(Arc::new(Schema::new(fields)), arrays)?,
+            rows: RecordBatch::try_new(schema_of(&self.lanes), arrays)?,
             misfits: std::mem::take(&mut self.misfits),
             cursor,
             bytes: std::mem::take(&mut self.bytes) as u64,

@@ -7,6 +7,7 @@ use tranche_common::kind::Kind;
 use tranche_common::range::{Key, KeyPart};
 use tranche_common::schema::Column;
 use tranche_common::source::{KeyColumn, SourceTable};
+use tranche_common::value::decimal::parse_small;
 use tranche_common::value::{Value, time};
 use tranche_common::{Error, Result};
 
@@ -55,7 +56,37 @@ pub fn key_field(table: &SourceTable, key: &KeyColumn) -> String {
     }
 }
 
+/// Pushes the commonest values by the shortest way. False: the value needs [`value`].
 #[inline(always)]
+fn try_push(wire: &Wire, reading: Reading, lane: usize, out: &mut Batcher) -> bool {
+    match (wire, reading) {
+        (Wire::Int(number), Reading::Plain) => out.try_push(lane, Value::Int(*number)),
+        (Wire::Bytes(bytes), Reading::Plain) => out.try_push(lane, Value::Text(bytes.into())),
+        (Wire::Bytes(bytes), Reading::Bytes) => out.try_push(lane, Value::Bytes(bytes.into())),
+        (Wire::Bytes(bytes), Reading::Number) => {
+            parse_small(bytes).is_some_and(|(digits, scale)| out.try_push(lane, Value::Decimal(digits, scale)))
+        }
+        (&Wire::Date(year @ 1.., month, day, ..), Reading::Date) => {
+            time::days(year.into(), month.into(), day.into()).is_some_and(|days| out.try_push(lane, Value::Date(days)))
+        }
+        _ => false,
+    }
+}
+
+/// Gives the row's size on the wire.
+#[inline(never)]
+fn push_row(row: &Row, lanes: &[(usize, Reading)], out: &mut Batcher) -> Option<usize> {
+    let mut bytes = 0;
+    for (index, &(lane, reading)) in lanes.iter().enumerate() {
+        let wire = row.as_ref(index)?;
+        bytes += if let Wire::Bytes(text) = wire { text.len() + 4 } else { 8 };
+        if !try_push(wire, reading, lane, out) {
+            out.push(lane, &value(wire, reading));
+        }
+    }
+    Some(bytes)
+}
+
 fn value(wire: &Wire, reading: Reading) -> Value<'_> {
     match (wire, reading) {
         (Wire::NULL, _) => Value::Null,
@@ -145,12 +176,7 @@ impl MySql {
         let mut result = self.connection.exec_iter(sql, bind(&selection.parameters)).await.map_err(failed)?;
         let (mut rows, mut last) = (0, None);
         while let Some(row) = result.next().await.map_err(failed)? {
-            let mut bytes = 0;
-            for (index, &(lane, reading)) in lanes.iter().enumerate() {
-                let wire = row.as_ref(index).ok_or_else(|| Error::failed("the server sent a short row"))?;
-                bytes += if let Wire::Bytes(text) = wire { text.len() + 4 } else { 8 };
-                out.push(lane, &value(wire, reading));
-            }
+            let bytes = push_row(&row, &lanes, out).ok_or_else(|| Error::failed("the server sent a short row"))?;
             rows += 1;
             if out.end_row(bytes) {
                 out.send(cursor(&row)).await?;

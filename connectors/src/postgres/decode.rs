@@ -1,5 +1,6 @@
 //! Values out of binary `COPY`.
 
+use tranche_common::batch::Batcher;
 use tranche_common::kind::Kind;
 use tranche_common::value::Value;
 use tranche_common::value::decimal::POWERS;
@@ -54,8 +55,26 @@ impl Decoder {
         }
     }
 
-    /// `None` for bytes that are no such value, and for one that [`Value`] cannot hold.
+    /// Pushes the commonest values by the shortest way. False: the value needs [`Self::decode`].
     #[inline(always)]
+    pub fn try_push(&self, bytes: &[u8], lane: usize, out: &mut Batcher) -> bool {
+        let int = || bytes.try_into().map(i32::from_be_bytes).ok();
+        match self {
+            Self::Int4 => int().is_some_and(|number| out.try_push(lane, Value::Int(number.into()))),
+            Self::Int8 => bytes.try_into().is_ok_and(|bytes| out.try_push(lane, Value::Int(i64::from_be_bytes(bytes)))),
+            Self::Numeric => {
+                small_numeric(bytes).is_some_and(|(digits, scale)| out.try_push(lane, Value::Decimal(digits, scale)))
+            }
+            Self::Text => out.try_push(lane, Value::Text(bytes.into())),
+            Self::Bytes => out.try_push(lane, Value::Bytes(bytes.into())),
+            Self::Date => int()
+                .and_then(|days| days.checked_add(EPOCH_DAYS).filter(|_| days != i32::MIN))
+                .is_some_and(|days| out.try_push(lane, Value::Date(days))),
+            _ => false,
+        }
+    }
+
+    /// `None` for bytes that are no such value, and for one that [`Value`] cannot hold.
     pub fn decode<'a>(&self, bytes: &'a [u8]) -> Option<Value<'a>> {
         Some(match self {
             Self::Bool => Value::Bool(*bytes.first()? != 0),

@@ -93,16 +93,15 @@ impl Shape {
         shape
     }
 
-    #[inline]
+    #[inline(never)]
     fn push(&self, fields: &mut Fields, out: &mut Batcher) -> Option<()> {
         for (lane, decoder) in &self.lanes {
             let Some(bytes) = fields.next()? else {
                 out.push(*lane, &Value::Null);
                 continue;
             };
-            match decoder.decode(bytes) {
-                Some(value) => out.push(*lane, &value),
-                None => refuse(*lane, decoder, out),
+            if !decoder.try_push(bytes, *lane, out) {
+                push_decoded(bytes, *lane, decoder, out);
             }
         }
         Some(())
@@ -115,6 +114,14 @@ impl Shape {
             Some(KeyPart::Text(decoder.decode(bytes)?.to_string()))
         };
         (!self.key.is_empty()).then(|| self.key.iter().map(part).collect::<Option<_>>().ok_or_else(garbled)).transpose()
+    }
+}
+
+#[inline(never)]
+fn push_decoded(bytes: &[u8], lane: usize, decoder: &Decoder, out: &mut Batcher) {
+    match decoder.decode(bytes) {
+        Some(value) => out.push(lane, &value),
+        None => refuse(lane, decoder, out),
     }
 }
 
