@@ -7,22 +7,44 @@ use serde_json::json;
 use tranche_common::{Error, Result, job};
 use tranche_proto::{Job, SubmitRequest, Table};
 
+use crate::roles;
+
 /// Copies tables in parallel key ranges. The same command again resumes where it stopped.
 #[derive(Parser)]
 #[command(name = "tranche", version)]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
-    /// Where runs are recorded [default: the user's state folder]
-    #[arg(long, global = true, env = "TRANCHE_STATE", hide_env_values = true, value_name = "FOLDER")]
+    /// Where runs are recorded: a folder or a URL [default: the user's state folder]
+    #[arg(long, global = true, env = "TRANCHE_STATE", hide_env_values = true, value_name = "PLACE")]
     pub state: Option<String>,
     /// Prints the result as one JSON object on stdout
     #[arg(long, global = true)]
     pub json: bool,
+    #[command(flatten)]
+    pub dial: roles::Dial,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
+    #[command(flatten)]
+    Client(ClientCommand),
+    /// Makes a sample database, copies it and checks the copy. Needs no server
+    Demo {
+        /// Where the sample and its copy go
+        #[arg(default_value = "tranche-demo")]
+        folder: PathBuf,
+    },
+    /// Prints the job file's JSON Schema
+    Schema,
+    /// Leads a cluster, or stands by
+    Coordinator(Box<roles::Coordinator>),
+    /// Copies for a cluster
+    Worker(Box<roles::Worker>),
+}
+
+#[derive(Subcommand)]
+pub enum ClientCommand {
     /// Copies tables, with no job file
     Copy {
         #[command(flatten)]
@@ -47,11 +69,12 @@ pub enum Command {
         /// A URL, a path or a connection's name
         url: String,
     },
-    /// Makes a sample database, copies it and checks the copy. Needs no server
-    Demo {
-        /// Where the sample and its copy go
-        #[arg(default_value = "tranche-demo")]
-        folder: PathBuf,
+    /// Hands a job to a cluster, and prints the run's id
+    Submit {
+        /// A YAML or JSON file
+        job: PathBuf,
+        #[command(flatten)]
+        start: Start,
     },
     /// Lists runs, the newest first
     Runs {
@@ -64,6 +87,42 @@ pub enum Command {
         /// The run's id
         run: String,
     },
+    /// Follows a run to its end. Ctrl-C leaves it running
+    Watch {
+        /// The run's id
+        run: String,
+    },
+    /// Stops a run and keeps its progress
+    Pause {
+        /// The run's id
+        run: String,
+    },
+    /// Lets a paused or failed run go on
+    Resume {
+        /// The run's id
+        run: String,
+    },
+    /// Ends a run for good, and removes what it has not published
+    Cancel {
+        /// The run's id
+        run: String,
+    },
+    /// Changes the speed of an unfinished run
+    Tune {
+        /// The run's id
+        run: String,
+        /// Ranges in flight at once
+        #[arg(long, value_name = "N")]
+        parallel_copies: Option<u32>,
+        /// 0 lifts the limit
+        #[arg(long, value_name = "N")]
+        rows_per_second: Option<u64>,
+        /// Such as 50MB. 0 lifts the limit
+        #[arg(long, value_name = "SIZE")]
+        bytes_per_second: Option<String>,
+    },
+    /// Lists a cluster's workers
+    Workers,
 }
 
 #[derive(Args)]
@@ -77,6 +136,9 @@ pub struct Start {
     /// Allows a restart that appends published rows again
     #[arg(long)]
     force: bool,
+    /// The same key again starts nothing, and gives the same run
+    #[arg(long, value_name = "KEY")]
+    idempotency_key: Option<String>,
 }
 
 #[derive(Args)]
@@ -146,6 +208,7 @@ impl Start {
             restart: self.restart,
             restart_tables: self.restart_table,
             force: self.force,
+            idempotency_key: self.idempotency_key.unwrap_or_default(),
             ..SubmitRequest::default()
         }
     }

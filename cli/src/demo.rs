@@ -7,8 +7,10 @@ use sqlx::{Connection, SqliteConnection};
 use tranche_common::{Error, Result};
 use tranche_proto::{Job, Mode, Settings, SubmitRequest};
 
-use crate::summary::Exit;
-use crate::{follow, jobs, local};
+use crate::follow::{self, Start};
+use crate::jobs;
+use crate::session::Session;
+use crate::summary::{self, Exit};
 
 async fn make_sample(file: &Path) -> sqlx::Result<()> {
     let mut connection =
@@ -23,14 +25,15 @@ pub async fn run(folder: &Path, json: bool) -> Result<Exit> {
         .map_err(|error| Error::file(format!("cannot create {}", folder.display()), &error))?;
     eprintln!("Making a sample shop in {}", sample.display());
     make_sample(&sample).await.map_err(|error| Error::failed(format!("cannot write {}: {error}", sample.display())))?;
-    let job = jobs::settle(Job {
+    let job = Job {
         source: format!("sqlite://{}", sample.display()),
         sink: lake.display().to_string(),
         settings: Some(Settings { mode: Some(Mode::Replace.into()), ..Settings::default() }),
         ..Job::default()
-    })?;
-    let request = SubmitRequest { job: Some(job), ..SubmitRequest::default() };
-    let exit = follow::run(local::start(state.to_str()).await?, request, json).await?;
+    };
+    let request = SubmitRequest { job: Some(jobs::settle(job, false)?), ..SubmitRequest::default() };
+    let mut session = Session::local(&state.to_string_lossy()).await?;
+    let exit = summary::conclude(&follow::to_the_end(&mut session, Start::Submit(request.into())).await?, json);
     if exit == Exit::Done {
         eprintln!(
             "The Parquet files are in {}. For your own data: tranche copy postgres://USER@HOST/DATABASE ./lake/",

@@ -1,45 +1,84 @@
-//! Starts a run and follows it to its end, or to Ctrl-C.
+//! Follows a run to its end, or to Ctrl-C.
+
+use std::time::Duration;
 
 use tokio::signal::unix::{SignalKind, signal};
+use tonic::{Response, Status};
 use tranche_common::{Error, Result};
-use tranche_proto::{PauseRunRequest, Run, State, SubmitRequest, WatchRunRequest};
+use tranche_proto::{PauseRunRequest, ResumeRunRequest, Run, State, SubmitRequest, WatchRunRequest};
 
-use crate::local::Client;
 use crate::progress::Progress;
-use crate::summary::{self, Exit};
+use crate::session::Session;
 
-pub async fn run(client: Client, request: SubmitRequest, json: bool) -> Result<Exit> {
-    Ok(summary::conclude(&to_the_end(client, request).await?, json))
+const PAUSE_PATIENCE: Duration = Duration::from_secs(15);
+
+pub enum Start {
+    Submit(Box<SubmitRequest>),
+    Resume(String),
 }
 
-pub async fn to_the_end(mut client: Client, request: SubmitRequest) -> Result<Run> {
+/// Listens from now on, and is ready at Ctrl-C or SIGTERM.
+pub fn stop_signal() -> Result<impl Future<Output = ()>> {
     let listen = |kind| signal(kind).map_err(|error| Error::failed(format!("cannot listen for signals: {error}")));
     let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
-    let mut id = None;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+/// Gives the run's id.
+pub async fn start(session: &mut Session, start: Start) -> Result<String> {
+    match start {
+        Start::Submit(mut request) => {
+            if request.idempotency_key.is_empty() {
+                request.idempotency_key = uuid::Uuid::new_v4().to_string();
+            }
+            Ok(session.call(async |mut client| client.submit(*request.clone()).await).await?.run)
+        }
+        Start::Resume(run) => {
+            session.call(async |mut client| client.resume_run(ResumeRunRequest { run: run.clone() }).await).await?;
+            Ok(run)
+        }
+    }
+}
+
+/// Ctrl-C pauses the run.
+pub async fn to_the_end(session: &mut Session, how: Start) -> Result<Run> {
+    let (stop, mut id) = (stop_signal()?, None);
     let followed = async {
-        let run = id.insert(client.submit(request).await?.into_inner().run).clone();
-        watch(&mut client, run).await
+        let run = id.insert(start(session, how).await?);
+        watch(session, run).await
     };
     tokio::select! {
         run = followed => return run,
-        _ = interrupt.recv() => {}
-        _ = terminate.recv() => {}
+        () = stop => {}
     }
-    match id {
-        Some(run) => Ok(client.pause_run(PauseRunRequest { run }).await?.into_inner().run.unwrap_or_default()),
-        None => Ok(Run { state: State::Paused.into(), ..Run::default() }),
-    }
+    let Some(run) = id else { return Ok(Run { state: State::Paused.into(), ..Run::default() }) };
+    let unpaused =
+        |_| Error::failed(format!("no coordinator answers, so the run may go on. Try `tranche pause {run}`"));
+    tokio::time::timeout(PAUSE_PATIENCE, pause(session, &run)).await.map_err(unpaused)?
 }
 
-async fn watch(client: &mut Client, run: String) -> Result<Run> {
-    let mut views = client.watch_run(WatchRunRequest { run }).await?.into_inner();
+pub async fn pause(session: &mut Session, run: &str) -> Result<Run> {
+    let paused = session.call(async |mut client| client.pause_run(PauseRunRequest { run: run.into() }).await);
+    Ok(paused.await?.run.unwrap_or_default())
+}
+
+pub async fn watch(session: &mut Session, run: &str) -> Result<Run> {
     let mut progress = Progress::default();
-    while let Some(view) = views.message().await? {
-        let run = view.run.unwrap_or_default();
-        progress.show(&run);
-        if run.state() != State::Running {
-            return Ok(run);
+    let watched = session.call(async |mut client| {
+        let mut views = client.watch_run(WatchRunRequest { run: run.into() }).await?.into_inner();
+        while let Some(view) = views.message().await? {
+            let run = view.run.unwrap_or_default();
+            progress.show(&run);
+            if run.state() != State::Running {
+                return Ok(Response::new(run));
+            }
         }
-    }
-    Err(Error::passing("the coordinator hung up"))
+        Err(Status::unavailable("the coordinator hung up"))
+    });
+    watched.await
 }

@@ -1,5 +1,6 @@
 //! Makes a job stand by itself: with the user's connections, and with paths that need no working folder.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -46,6 +47,17 @@ fn users_connection(name: &str) -> Result<Option<Connection>> {
     job::read_connection(&read_text(&path)?, name, &environment).map_err(|error| error.context(path.display()))
 }
 
+/// A worker's own file. Its relative paths start from the working folder.
+pub fn all_connections(path: &Path) -> Result<BTreeMap<String, Connection>> {
+    let text = read_text(path)?;
+    let read = |name: String| {
+        let mut connection = job::read_connection(&text, &name, &environment)?.unwrap_or_default();
+        anchor(&mut connection.url).map(|()| (name, connection))
+    };
+    let connections: Result<_> = job::connection_names(&text).and_then(|names| names.into_iter().map(read).collect());
+    connections.map_err(|error| error.context(path.display()))
+}
+
 fn working_folder() -> Result<PathBuf> {
     std::env::current_dir().map_err(|error| Error::file("cannot find the working folder", &error))
 }
@@ -57,20 +69,30 @@ fn anchor(url: &mut String) -> Result<()> {
     Ok(())
 }
 
+/// On a cluster, a bare name is left for the workers to look up.
+fn anchor_end(url: &mut String, is_remote: bool) -> Result<()> {
+    if is_remote && job::is_bare_name(url) { Ok(()) } else { anchor(url) }
+}
+
 /// The connection that a name or a URL stands for.
-pub fn connection(end: &str) -> Result<Connection> {
+pub fn connection(end: &str, is_remote: bool) -> Result<Connection> {
     let mut connection = users_connection(end)?.unwrap_or_else(|| Job::default().connection(end));
-    anchor(&mut connection.url)?;
+    anchor_end(&mut connection.url, is_remote)?;
     Ok(connection)
 }
 
-pub fn settle(mut job: Job) -> Result<Job> {
+pub fn settle(mut job: Job, is_remote: bool) -> Result<Job> {
+    if !is_remote && job.placement.is_some() {
+        return Err(Error::invalid(
+            "`placement` picks a cluster's workers. Name one with `--coordinator`, or leave it out",
+        ));
+    }
     for (key, end) in [("source", &mut job.source), ("sink", &mut job.sink)] {
         if !job.connections.contains_key(end) {
             job.connections.extend(users_connection(end)?.map(|connection| (end.clone(), connection)));
         }
         let url = job.connections.get_mut(end).map_or(end, |connection| &mut connection.url);
-        anchor(url).map_err(|error| error.context(format!("`{key}`")))?;
+        anchor_end(url, is_remote).map_err(|error| error.context(format!("`{key}`")))?;
     }
     let settings = job.tables.iter_mut().map(|table| &mut table.settings).chain([&mut job.settings]);
     for bad_rows in settings.flatten().filter_map(|settings| settings.bad_rows.as_mut()) {

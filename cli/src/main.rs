@@ -1,19 +1,25 @@
 //! The `tranche` binary.
 
 mod arguments;
+mod client;
 mod demo;
 mod follow;
 mod jobs;
-mod local;
 mod progress;
+mod roles;
+mod session;
 mod show;
 mod summary;
 
 use arguments::{Arguments, Command};
 use clap::Parser;
+use session::{Session, state_or_default};
 use summary::Exit;
-use tranche_common::{Error, Result};
-use tranche_proto::*;
+use tranche_common::{Error, Result, job};
+
+/// The MySQL driver allocates for every value.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[tokio::main]
 async fn main() {
@@ -23,7 +29,7 @@ async fn main() {
         }
         error.exit()
     });
-    progress::log_to_stderr();
+    progress::log_to_stderr(matches!(arguments.command, Command::Coordinator(_) | Command::Worker(_)));
     let json = arguments.json;
     let exit = execute(arguments).await.unwrap_or_else(|error| {
         eprintln!("error: {error}");
@@ -36,33 +42,26 @@ async fn main() {
     std::process::exit(exit as i32);
 }
 
-async fn execute(Arguments { command, state, json }: Arguments) -> Result<Exit> {
-    let connect = || local::start(state.as_deref());
+async fn execute(Arguments { command, state, json, dial }: Arguments) -> Result<Exit> {
     match command {
-        Command::Copy { copy, start } => {
-            let request = SubmitRequest { require_empty: true, ..start.request(jobs::settle(copy.job()?)?) };
-            follow::run(connect().await?, request, json).await
-        }
-        Command::Run { job, start } => {
-            let request = start.request(jobs::settle(jobs::read(&job)?)?);
-            follow::run(connect().await?, request, json).await
-        }
-        Command::Plan { job } => {
-            let job = Some(jobs::settle(jobs::read(&job)?)?);
-            Ok(show::plan(&connect().await?.plan(PlanRequest { job }).await?.into_inner(), json))
-        }
-        Command::Ls { url } => {
-            let connection = Some(jobs::connection(&url)?);
-            Ok(show::entries(&connect().await?.browse(BrowseRequest { connection }).await?.into_inner().entries, json))
+        Command::Client(command) => {
+            let is_remote = !dial.coordinator.is_empty();
+            // A mistake in the job is named before anything is opened.
+            let order = client::prepare(command, is_remote)?;
+            let mut session = match is_remote {
+                true => Session::remote(dial.dialer()?, dial.coordinator).await?,
+                false => Session::local(&state_or_default(state)?).await?,
+            };
+            let exit = client::execute(&mut session, order, json).await;
+            session.close().await;
+            exit
         }
         Command::Demo { folder } => demo::run(&folder, json).await,
-        Command::Runs { limit } => {
-            let page = ListRunsRequest { page_size: limit, ..ListRunsRequest::default() };
-            Ok(show::runs(&connect().await?.list_runs(page).await?.into_inner().runs, json))
+        Command::Schema => {
+            summary::print(serde_json::to_string_pretty(&job::schema()?)?);
+            Ok(Exit::Done)
         }
-        Command::Status { run } => {
-            let run = connect().await?.get_run(GetRunRequest { run }).await?.into_inner().run;
-            Ok(show::status(&run.unwrap_or_default(), json))
-        }
+        Command::Coordinator(coordinator) => coordinator.serve(state_or_default(state)?).await.map(|()| Exit::Done),
+        Command::Worker(worker) => worker.serve(dial).await.map(|()| Exit::Done),
     }
 }

@@ -9,10 +9,10 @@ use tranche_proto::{Run, State};
 
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 
-pub fn log_to_stderr() {
+pub fn log_to_stderr(is_server: bool) {
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
-        .with_max_level(tracing::Level::WARN)
+        .with_max_level(if is_server { tracing::Level::INFO } else { tracing::Level::WARN })
         .with_target(false)
         .init();
 }

@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 use indicatif::HumanCount;
 use serde_json::json;
 use tranche_common::job::ModeExt;
-use tranche_proto::{Entry, PlanResponse, Run, TablePlan};
+use tranche_proto::{Entry, PlanResponse, Run, TablePlan, Worker};
 
 use crate::summary::{self, Exit, describe, print, word};
 
@@ -53,6 +53,24 @@ pub fn runs(runs: &[Run], json: bool) -> Exit {
     Exit::Done
 }
 
+pub fn workers(workers: &[Worker], json: bool) -> Exit {
+    if json {
+        let workers = workers.iter().map(|worker| {
+            json!({"id": worker.id, "name": worker.name, "labels": worker.labels, "slots": worker.slots, "busy": worker.busy,
+                "draining": worker.draining, "flightUrl": worker.flight_url, "connections": worker.connections})
+        });
+        print(json!({"workers": workers.collect::<Vec<_>>()}));
+    } else {
+        let rows = workers.iter().map(|worker| {
+            let labels: Vec<_> = worker.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+            let busy = format!("{}/{}{}", worker.busy, worker.slots, if worker.draining { ", draining" } else { "" });
+            [worker.name.clone(), busy, labels.join(", "), worker.connections.join(", "), worker.flight_url.clone()]
+        });
+        print_table(["NAME", "BUSY", "LABELS", "CONNECTIONS", "FLIGHT"], rows);
+    }
+    Exit::Done
+}
+
 pub fn status(run: &Run, json: bool) -> Exit {
     if json {
         print(summary::to_json(run));
@@ -79,6 +97,7 @@ pub fn status(run: &Run, json: bool) -> Exit {
         ]
     });
     print_table(["FROM", "TO", "STATE", "RANGES", "WRITTEN", "SKIPPED"], rows);
+    run.retrying.iter().for_each(|fault| eprintln!("retrying: {}", describe(fault)));
     summary::tell_problems(run);
     Exit::Done
 }

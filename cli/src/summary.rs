@@ -53,6 +53,8 @@ pub fn to_json(run: &Run) -> Value {
         "resumed": run.resumed,
         "rowsWritten": run.rows_written,
         "rowsSkipped": run.rows_skipped,
+        "parallelCopies": run.parallel_copies,
+        "retrying": run.retrying.iter().map(describe).collect::<Vec<_>>(),
         "warnings": run.warnings,
         "error": run.error.as_ref().map(describe),
         "tables": run.tables.iter().map(table_json).collect::<Vec<_>>(),

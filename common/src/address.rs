@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
+use tranche_proto::{Connection, Ssh};
 
 use crate::{Error, Result};
 
@@ -19,9 +20,17 @@ pub struct Address {
     /// The database's name, or a local path.
     pub path: String,
     pub options: Vec<(String, String)>,
+    pub ssh: Option<Ssh>,
+    /// Its connections are counted, so a task takes one at a time and leaves none open.
+    pub is_capped: bool,
 }
 
 impl Address {
+    pub fn of(connection: &Connection) -> Result<Self> {
+        let (ssh, is_capped) = (connection.ssh.clone(), connection.max_connections.is_some());
+        Ok(Self { ssh, is_capped, ..Self::parse(&connection.url)? })
+    }
+
     pub fn parse(text: &str) -> Result<Self> {
         let local = |scheme: &str, path: String| Self {
             scheme: scheme.to_owned(),
@@ -30,6 +39,8 @@ impl Address {
             hosts: Vec::new(),
             path,
             options: Vec::new(),
+            ssh: None,
+            is_capped: false,
         };
         let Some((scheme, rest)) = text.split_once("://") else {
             if text.contains("password=") || text.split_once('@').is_some_and(|(login, _)| login.contains(':')) {
@@ -73,8 +84,14 @@ impl Address {
             hosts: hosts.collect::<Result<_>>()?,
             path: decode(path),
             options: options.collect(),
+            ssh: None,
+            is_capped: false,
             scheme,
         })
+    }
+
+    pub fn option(&self, name: &str) -> Option<&str> {
+        self.options.iter().rfind(|(key, _)| key == name).map(|(_, value)| value.as_str())
     }
 
     /// The file or folder, if this end is on the worker's own disk.

@@ -1,5 +1,6 @@
 //! One table's way from the job's words to a plan that workers can follow.
 
+use arrow_schema::{Schema, SchemaRef};
 use serde::{Deserialize, Serialize};
 use tranche_proto::{InvalidDates, Mode, Settings, Table, Verify};
 
@@ -104,6 +105,13 @@ pub struct Target {
     pub warnings: Vec<String>,
     /// Whatever else the sink wants to remember.
     pub detail: serde_json::Value,
+}
+
+impl Target {
+    pub fn schema(&self) -> SchemaRef {
+        let fields = self.columns.iter().map(|column| column.kind.field(&column.name, column.nullable));
+        Schema::new(fields.collect::<Vec<_>>()).into()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

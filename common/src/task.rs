@@ -16,14 +16,38 @@ use crate::source::{Listing, Snapshot, SourceTable};
 /// It holds passwords, so it is neither stored nor printed.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Task {
-    pub source: Connection,
-    pub sink: Connection,
+    pub source: Option<Connection>,
+    pub sink: Option<Connection>,
     pub step: Step,
 }
 
 impl Task {
+    /// A worker is told only of the ends that it opens.
     pub fn new(job: &Job, step: Step) -> Self {
-        Self { source: job.connection(&job.source), sink: job.connection(&job.sink), step }
+        let (reads, writes) = step.opens();
+        Self {
+            source: reads.then(|| job.connection(&job.source)),
+            sink: writes.then(|| job.connection(&job.sink)),
+            step,
+        }
+    }
+}
+
+impl Step {
+    /// Whether it opens the source, and whether the sink.
+    pub fn opens(&self) -> (bool, bool) {
+        match self {
+            Self::Copy(_) => (true, true),
+            Self::List { .. }
+            | Self::Browse
+            | Self::Hold { .. }
+            | Self::Inspect { .. }
+            | Self::Split { .. }
+            | Self::Send { .. }
+            | Self::Serve { .. }
+            | Self::Recheck { .. } => (true, false),
+            _ => (false, true),
+        }
     }
 }
 
@@ -39,6 +63,8 @@ pub enum Step {
     Hold {
         tables: Vec<TableName>,
         readers: u32,
+        /// The run fails without it, so a worker that drains stays for it.
+        demanded: bool,
     },
     Inspect {
         spec: Box<TableSpec>,
@@ -55,6 +81,18 @@ pub enum Step {
         rows: u64,
     },
     Copy(Box<CopyRange>),
+    /// The reading half of a copy, under the same lease. It streams to the worker at `url`.
+    Send {
+        range: Box<CopyRange>,
+        url: String,
+    },
+    /// The writing half.
+    Receive(Box<CopyRange>),
+    /// Reads a range for a Flight client that waits at this worker.
+    Serve {
+        range: Box<CopyRange>,
+        client: String,
+    },
     /// Looks whether the source changed under the copy. With `fingerprint`, row by row.
     Recheck {
         plan: Arc<TablePlan>,
@@ -89,6 +127,8 @@ pub enum Report {
     Holding(Snapshot),
     /// With an `end`, it finishes the task.
     Checkpoint(Progress),
+    /// Gives the task back, because its worker drains.
+    Released,
     Done(Outcome),
     Failed(Error),
 }

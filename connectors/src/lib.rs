@@ -5,6 +5,7 @@ mod mysql;
 mod postgres;
 mod sql;
 mod sqlite;
+mod tunnel;
 
 use std::sync::Arc;
 

@@ -50,8 +50,8 @@ impl Actor {
         let fault = Arc::new(OnceLock::new());
         let actor = Self { events, fault: fault.clone(), stops };
         tokio::spawn(async move {
-            let mut replies = Vec::new();
-            if let Err(error) = serve(&store, &mut inbox, &stopped, &mut replies).await {
+            let (mut desk, mut replies) = (Desk::default(), Vec::new());
+            if let Err(error) = serve(&store, &mut inbox, &stopped, &mut desk, &mut replies).await {
                 fault.get_or_init(|| error);
             }
         });
@@ -75,30 +75,36 @@ impl Actor {
         }));
     }
 
+    pub fn is_over(&self) -> bool {
+        self.fault.get().is_some()
+    }
+
     pub fn fault(&self) -> Error {
         self.fault.get().cloned().unwrap_or_else(|| Error::passing("the coordinator has stopped"))
     }
 }
 
-/// `replies` outlives a fault, so that no caller wakes before the fault can be read.
+/// `desk` and `replies` outlive a fault, so that no caller wakes before the fault can be read.
 async fn serve(
     store: &Arc<dyn Store>,
     inbox: &mut mpsc::UnboundedReceiver<Event>,
     stopped: &watch::Sender<()>,
+    desk: &mut Desk,
     replies: &mut Vec<Reply>,
 ) -> Result<()> {
     // Leases must not jump with the wall clock.
     let (started, started_at) = (Instant::now(), wall_clock());
-    let mut desk = Desk::default();
     let mut events = Vec::new();
     while timeout(TICK, inbox.recv_many(&mut events, MOST_EVENTS_AT_ONCE)).await != Ok(0) {
         desk.scheduler.now = started_at + started.elapsed().as_millis() as Millis;
-        replies.extend(events.drain(..).map(|event| event(&mut desk)));
+        replies.extend(events.drain(..).map(|event| event(desk)));
         let effects = desk.scheduler.decide();
         if !effects.changes.is_empty() {
             store.apply(effects.changes).await?;
             crash::point("stored");
         }
+        // Even an answer that stored nothing vouches for a lease.
+        store.holds()?;
         for (worker, order) in effects.orders {
             desk.workers.get(&worker).map(|worker| worker.send(order));
         }

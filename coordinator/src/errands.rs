@@ -4,12 +4,12 @@ use futures::{StreamExt, stream};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tranche_common::job::JobExt;
-use tranche_common::task::{Outcome, Step, Task};
+use tranche_common::task::{Outcome, Step};
 use tranche_common::{Error, ErrorKind, Result};
 use tranche_proto::Job;
 
 use crate::actor::Actor;
-use crate::scheduler::Policy;
+use crate::scheduler::{Errand, Policy};
 
 /// Its errands share connections, which close when it is dropped.
 pub struct Errands {
@@ -34,22 +34,28 @@ impl Errands {
         Self { actor: actor.clone(), session: uuid::Uuid::new_v4().to_string(), job }
     }
 
-    async fn once(&self, step: Step) -> Result<Outcome> {
+    pub async fn check_route(&self) -> Result<()> {
+        let job = self.job.clone();
+        self.actor.call(move |desk| desk.scheduler.check_route(&job)).await?
+    }
+
+    /// `reader` is the worker that must do it.
+    pub async fn once(&self, step: Step, reader: Option<String>) -> Result<Outcome> {
         let (sender, receiver) = oneshot::channel();
-        let (session, task) = (self.session.clone(), Task::new(&self.job, step));
-        self.actor.call(move |desk| drop(desk.askers.insert(desk.scheduler.ask(&session, task), sender))).await?;
+        let errand = Errand::new(&self.session, &self.job, step, reader);
+        self.actor.call(move |desk| drop(desk.askers.insert(desk.scheduler.ask(errand), sender))).await?;
         receiver.await.map_err(|_| self.actor.fault())?
     }
 
     /// A first connection that fails is more likely a typing mistake than a passing fault.
     pub async fn first(&self, step: Step) -> Result<Outcome> {
-        if self.job.retry.is_some() { self.ask(step).await } else { self.once(step).await }
+        if self.job.retry.is_some() { self.ask(step).await } else { self.once(step, None).await }
     }
 
     pub async fn ask(&self, step: Step) -> Result<Outcome> {
         let (policy, mut faults, mut since) = (Policy::of(&self.job), 0, None);
         loop {
-            let error: Error = match self.once(step.clone()).await {
+            let error: Error = match self.once(step.clone(), None).await {
                 Err(error) if error.kind == ErrorKind::Passing => error,
                 answer => return answer,
             };

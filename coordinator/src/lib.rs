@@ -1,34 +1,55 @@
 //! The coordinator decides, and stores what it decided. It opens no source and no sink.
 
 mod actor;
+mod cluster;
 mod discard;
 mod errands;
 mod planning;
 mod records;
 mod scheduler;
+mod seal;
 mod service;
+mod steer;
 pub mod store;
 mod submit;
+mod upkeep;
 
 use std::sync::Arc;
 
 use actor::Actor;
+pub use cluster::Member;
+pub use seal::Seal;
 use store::Store;
 use tonic::service::Routes;
+
+pub const DEFAULT_KEEP_RUNS: usize = 1000;
 
 #[derive(Clone)]
 pub struct Coordinator {
     actor: Actor,
     store: Arc<dyn Store>,
+    /// Without one, no password is stored, and a run goes on only when its job is given again.
+    seal: Option<Arc<Seal>>,
+    keep_runs: usize,
+    tickets: Arc<service::Tickets>,
 }
 
 impl Coordinator {
+    /// For one command, which shares the state with other commands.
     pub fn start(store: Arc<dyn Store>) -> Self {
-        Self { actor: Actor::start(store.clone()), store }
+        Self::new(store, None, DEFAULT_KEEP_RUNS)
+    }
+
+    fn new(store: Arc<dyn Store>, seal: Option<Arc<Seal>>, keep_runs: usize) -> Self {
+        Self { actor: Actor::start(store.clone()), store, seal, keep_runs, tickets: Arc::default() }
     }
 
     /// The gRPC services for clients and for workers.
     pub fn routes(&self) -> Routes {
         service::routes(self)
+    }
+
+    fn is_over(&self) -> bool {
+        self.actor.is_over() || self.store.holds().is_err()
     }
 }

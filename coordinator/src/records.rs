@@ -20,6 +20,11 @@ pub mod keys {
         format!("job/{job}")
     }
 
+    /// Holds the id of the run that a request with this idempotency key started.
+    pub fn request(key: &str) -> String {
+        format!("request/{}", hex::encode(key))
+    }
+
     pub fn run(run: &str) -> String {
         format!("{RUNS}{run}")
     }
@@ -41,6 +46,10 @@ pub struct RunRecord {
     pub job_key: String,
     /// Without passwords.
     pub job: Job,
+    /// The job's ends with their passwords, encrypted, while a cluster's run is unfinished.
+    pub sealed: Option<String>,
+    /// The idempotency keys of the requests that started or resumed it.
+    pub request_keys: Vec<String>,
     pub state: State,
     pub stage: Stage,
     /// Rises with every start, and is the upper half of that start's epochs.
@@ -49,6 +58,10 @@ pub struct RunRecord {
     /// Some SQL of the run's own may have left receipts.
     pub has_run_hooks: bool,
     pub uses_snapshot: bool,
+    /// The snapshot takes a connection for each reader.
+    pub lines_up: bool,
+    /// The disks that its source and its sink are on, where they are a cluster's local paths.
+    pub disks: [Option<String>; 2],
     /// How many snapshots were taken, which numbers them from 1.
     pub snapshots: u32,
     pub warnings: Vec<String>,

@@ -18,6 +18,9 @@ use crate::records::{Phase, RunRecord, Stage, TableId, TableRecord, keys};
 use crate::scheduler::{Run, Table};
 use crate::store::Claim;
 
+const CLAIM_INTERVAL: Duration = Duration::from_millis(50);
+const LONGEST_REQUEST_KEY: usize = 200;
+
 /// What is copied, without the keys that may change between attempts.
 fn essence(spec: &TableSpec) -> TableSpec {
     let mut spec = spec.clone();
@@ -91,10 +94,15 @@ fn refresh(table: &mut Table, spec: &TableSpec, slots: u32) -> Vec<Vec<crate::st
 
 impl Coordinator {
     pub(crate) async fn claim(&self, job_key: &str) -> Result<Claim> {
+        let key = job_key.to_owned();
+        if let Some(id) = self.actor.call(move |desk| desk.scheduler.run_of(&key)).await? {
+            return Err(Error::failed(format!("this job is running already. Follow it with `tranche watch {id}`")));
+        }
         let busy = || Error::failed("this job is running already. Wait for it, or give this one another `name`");
-        // A `status` holds the claim for an instant.
-        let briefly = ConstantBuilder::new().with_delay(Duration::from_millis(50)).with_max_times(4);
-        (|| async { self.store.claim(job_key).await?.ok_or_else(busy) }).retry(briefly).await
+        let tries = self.store.claims_linger().div_duration_f32(CLAIM_INTERVAL) as usize;
+        let briefly = ConstantBuilder::new().with_delay(CLAIM_INTERVAL).with_max_times(tries);
+        let claim = || async { self.store.claim(job_key).await?.ok_or_else(busy) };
+        claim.retry(briefly).when(|error| *error == busy()).await
     }
 
     pub(crate) async fn load(&self, id: &str) -> Result<Option<Run>> {
@@ -112,12 +120,49 @@ impl Coordinator {
     pub(crate) async fn submit(&self, mut request: SubmitRequest) -> Result<String> {
         let job = request.job.take().unwrap_or_default();
         job::check(&job)?;
-        let claim = self.claim(&job.key()).await?;
-        let errands = Errands::new(&self.actor, job.clone());
+        if let Some(id) = self.answered(&request.idempotency_key, &job).await? {
+            return Ok(id);
+        }
+        let claim = self.claim(&job.key()).await;
+        // The same request may have been ahead of this one.
+        if let Some(id) = self.answered(&request.idempotency_key, &job).await? {
+            return Ok(id);
+        }
+        let claim = claim?;
+        // A cluster's leader does this as runs end.
+        if self.seal.is_none() {
+            self.prune().await?;
+        }
         let earlier = self.unfinished(&job.key()).await?;
         let is_dropped = |run: &Run| request.restart || run.record.stage == Stage::Discard || is_untouched(run);
         let (dropped, resumed) =
             if earlier.as_ref().is_some_and(is_dropped) { (earlier, None) } else { (None, earlier) };
+        self.begin(job, request, claim, dropped, resumed).await
+    }
+
+    /// The run that an earlier request with this idempotency key started.
+    async fn answered(&self, key: &str, job: &Job) -> Result<Option<String>> {
+        if key.len() > LONGEST_REQUEST_KEY {
+            return Err(Error::invalid("an idempotency key has at most 200 bytes"));
+        }
+        let Some(id) = self.store.read::<String>(&keys::request(key)).await? else { return Ok(None) };
+        match self.store.read::<RunRecord>(&keys::run(&id)).await? {
+            Some(record) if record.job_key != job.key() => Err(Error::invalid(format!(
+                "the idempotency key has started run {id}, of another job. Choose a new key"
+            ))),
+            record => Ok(record.and(Some(id))),
+        }
+    }
+
+    pub(crate) async fn begin(
+        &self,
+        job: Job,
+        request: SubmitRequest,
+        claim: Claim,
+        dropped: Option<Run>,
+        resumed: Option<Run>,
+    ) -> Result<String> {
+        let errands = Errands::new(&self.actor, job.clone());
         let finished =
             resumed.iter().flat_map(|run| run.tables.values()).filter(|table| table.record.phase > Phase::Recheck);
         let survey =
@@ -150,7 +195,14 @@ impl Coordinator {
         adopt(&mut run, &reset, &survey, plans, &job);
         (run.record.job, run.record.resumed, run.record.uses_snapshot) =
             (job.redacted(), is_resumed, survey.uses_snapshot);
+        run.record.lines_up = !survey.listing.free_snapshots;
+        run.record.sealed = self.seal.as_ref().map(|seal| seal.close(&run.record.id, &job)).transpose()?;
+        run.record.request_keys.extend(Some(request.idempotency_key).filter(|key| !key.is_empty()));
         run.job = job;
+        self.launch(run, claim).await
+    }
+
+    pub(crate) async fn launch(&self, run: Run, claim: Claim) -> Result<String> {
         let id = run.record.id.clone();
         let started = self.actor.call(move |desk| {
             desk.claims.insert(run.record.id.clone(), claim);

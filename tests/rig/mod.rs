@@ -1,11 +1,13 @@
 //! What the tests share: fresh sources and sinks, and the binary as a process.
 
+mod cluster;
 mod end;
 mod process;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+pub use cluster::{Cluster, Etcd, free_port, joined, wait_for_port, words};
 pub use end::{End, Server, block_on};
 pub use process::{Ended, Process};
 use tempfile::TempDir;

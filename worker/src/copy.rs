@@ -28,7 +28,13 @@ struct Copy {
     counts_rows: bool,
 }
 
-pub async fn copy(mut link: Link, source: Arc<dyn Source>, sink: &dyn Sink, task: CopyRange) -> Result<()> {
+/// `read` ends with `None` where a worker that drains has cut it short.
+pub async fn copy<F: Future<Output = Result<Option<Ending>>> + Send + 'static>(
+    mut link: Link,
+    sink: &dyn Sink,
+    task: CopyRange,
+    read: impl FnOnce(CopyRange, Progress, mpsc::Sender<Batch>) -> F,
+) -> Result<()> {
     let attempt = Attempt { range: task.range, epoch: link.lease.epoch, checkpoint: task.checkpoint.clone() };
     let (writer, progress) = sink.open(task.plan.clone(), attempt).await?;
     // The receipt may be new, and would then let in an attempt whose time is long past.
@@ -40,7 +46,8 @@ pub async fn copy(mut link: Link, source: Arc<dyn Source>, sink: &dyn Sink, task
         return copy.acknowledge().await;
     }
     let (sender, mut batches) = mpsc::channel(WAITING_BATCHES);
-    let reader = AbortOnDropHandle::new(tokio::spawn(read(source, task, copy.progress.clone(), sender)));
+    let reading = read(task.clone(), copy.progress.clone(), sender);
+    let reader = AbortOnDropHandle::new(tokio::spawn(until_leaving(&task, &copy.link, reading)));
     let mut can_commit = false;
     while let Some(batch) = batches.recv().await {
         can_commit = batch.cursor.is_some();
@@ -52,35 +59,43 @@ pub async fn copy(mut link: Link, source: Arc<dyn Source>, sink: &dyn Sink, task
         }
     }
     let ending = reader.await?;
-    copy.progress.end = ending.as_ref().ok().copied();
+    copy.progress.end = ending.clone().ok().flatten();
     // What was read before a connection broke is kept.
-    if ending
-        .as_ref()
-        .err()
-        .is_none_or(|error| can_commit && matches!(error.kind, ErrorKind::Passing | ErrorKind::SnapshotLost))
-    {
+    let is_sound = |error: &Error| matches!(error.kind, ErrorKind::Passing | ErrorKind::SnapshotLost);
+    if copy.progress.end.is_some() || can_commit && ending.as_ref().err().is_none_or(is_sound) {
         copy.commit().await?;
     }
-    ending.map(drop)
+    if ending?.is_none() { copy.link.report(&Report::Released).await } else { Ok(()) }
 }
 
-async fn read(
+/// A range that cannot be resumed in its middle is read to its end.
+pub fn until_leaving<F: Future<Output = Result<Option<Ending>>>>(
+    task: &CopyRange,
+    link: &Link,
+    reading: F,
+) -> impl Future<Output = Result<Option<Ending>>> + use<F> {
+    let (_, has_cursors) = task.plan.source.access.key_within(&task.bounds);
+    let leaving = if has_cursors { link.leaving.clone() } else { Default::default() };
+    async move { leaving.run_until_cancelled(reading).await.unwrap_or(Ok(None)) }
+}
+
+pub async fn read(
     source: Arc<dyn Source>,
     task: CopyRange,
     start: Progress,
     sender: mpsc::Sender<Batch>,
-) -> Result<Ending> {
+) -> Result<Option<Ending>> {
     let plan = &task.plan;
     let most_rows = task.most_rows.saturating_sub(start.read);
     if most_rows == 0 && start.cursor.is_some() {
-        return Ok(Ending::HandedBack);
+        return Ok(Some(Ending::HandedBack));
     }
     let bounds = Bounds { low: start.cursor.or(task.bounds.low), ..task.bounds };
     let mut out =
         Batcher::new(plan.layout().lanes, plan.spec().nulls_invalid_dates(), task.batch_rows as usize, sender);
     let read =
         Read { table: &plan.source, bounds, snapshot: task.snapshot.as_deref(), page_rows: task.page_rows, most_rows };
-    source.read(read, &mut out).await
+    source.read(read, &mut out).await.map(Some)
 }
 
 impl Copy {

@@ -2,57 +2,83 @@
 
 mod bad_rows;
 mod copy;
+mod flight;
 mod link;
+mod reach;
+mod relay;
+mod shift;
 mod stores;
 mod tasks;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use link::Link;
-use stores::Stores;
-use tokio_util::task::AbortOnDropHandle;
-use tonic::transport::Channel;
-use tranche_common::{Error, Result};
-use tranche_proto::join_response::Order;
-use tranche_proto::work_service_client::WorkServiceClient;
-use tranche_proto::{Grant, HeartbeatRequest, JoinRequest, Lease, MAX_MESSAGE_BYTES};
+pub use reach::Reach;
+use tokio_util::sync::CancellationToken;
+use tranche_common::{ErrorKind, Result};
+use tranche_network::flight::Flight;
+use tranche_network::{Dialer, Line, Listener};
 
-const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
+const SEARCH_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Works until the connection to the coordinator ends, which ends all its tasks too.
-pub async fn work(channel: Channel, slots: u32) -> Result<()> {
-    let mut client = WorkServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let worker = uuid::Uuid::new_v4().to_string();
-    let join = JoinRequest { worker: worker.clone(), version: env!("CARGO_PKG_VERSION").into(), slots };
-    let mut orders = client.join(join).await?.into_inner();
-    let mut tasks: HashMap<Lease, AbortOnDropHandle<()>> = HashMap::new();
-    let mut stores = Stores::default();
-    let mut heartbeat = tokio::time::interval(HEARTBEAT_INTERVAL);
-    heartbeat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    loop {
-        tokio::select! {
-            order = orders.message() => match order?.ok_or_else(|| Error::passing("the coordinator hung up"))?.order {
-                Some(Order::Grant(Grant { lease: Some(lease), task })) => {
-                    let link = Link::new(client.clone(), lease.clone());
-                    let task = serde_json::from_slice(&task)?;
-                    let ends = stores.of(&lease.run, &task);
-                    tasks.insert(lease, AbortOnDropHandle::new(tokio::spawn(tasks::run(link, ends, task))));
-                }
-                Some(Order::Revoke(lease)) => drop(tasks.remove(&lease)),
-                Some(Order::Forget(run)) => {
-                    tasks.retain(|lease, _| lease.run != run);
-                    stores.forget(&run);
-                }
-                _ => {}
-            },
-            _ = heartbeat.tick() => {
-                tasks.retain(|_, task| !task.is_finished());
-                let beat = HeartbeatRequest { worker: worker.clone(), leases: tasks.keys().cloned().collect() };
-                for lease in client.heartbeat(beat).await?.into_inner().lost {
-                    tasks.remove(&lease);
-                }
+pub struct Profile {
+    pub name: String,
+    pub slots: u32,
+    pub labels: BTreeMap<String, String>,
+    pub reach: Reach,
+    pub dialer: Dialer,
+}
+
+struct Worker {
+    profile: Profile,
+    flight_url: String,
+    callers: Arc<flight::Callers>,
+}
+
+/// The one worker of a command, for which `parallelCopies` is the only limit.
+pub async fn work_locally(line: Line) -> Result<()> {
+    let (reach, dialer) = (Reach::everywhere(), Dialer::default());
+    let profile = Profile { name: "local".into(), slots: u32::MAX, labels: BTreeMap::new(), reach, dialer };
+    let worker = Worker { profile, flight_url: String::new(), callers: Arc::default() };
+    shift::work(&Arc::new(worker), line, "its own coordinator", &CancellationToken::new()).await
+}
+
+/// Follows the leader among `coordinators`. Once `drain` is cancelled, it hands its tasks back and ends.
+pub async fn serve(
+    profile: Profile,
+    coordinators: &[String],
+    listener: Option<Listener>,
+    drain: &CancellationToken,
+) -> Result<()> {
+    let flight_url = listener.as_ref().map(|listener| listener.url.clone()).unwrap_or_default();
+    let worker = Arc::new(Worker { profile, flight_url, callers: Arc::default() });
+    let Some(listener) = listener else { return follow(&worker, coordinators, drain).await };
+    tracing::info!("listening on {}", listener.url);
+    let service = flight::Port(worker.callers.clone()).into_service().max_decoding_message_size(relay::MAX_BATCH_BYTES);
+    tokio::select! {
+        served = listener.serve(tonic::service::Routes::new(service)) => served,
+        followed = follow(&worker, coordinators, drain) => followed,
+    }
+}
+
+async fn follow(worker: &Arc<Worker>, coordinators: &[String], drain: &CancellationToken) -> Result<()> {
+    let mut told = None;
+    while let Some(found) = drain.run_until_cancelled(worker.profile.dialer.leader(coordinators)).await {
+        let outcome = match found {
+            Ok((line, url)) => {
+                told = None;
+                shift::work(worker, line, &url, drain).await
             }
+            Err(error) => Err(error),
+        };
+        match outcome {
+            Err(error) if error.kind == ErrorKind::Passing => {
+                told.get_or_insert_with(|| tracing::warn!("looking for the leader: {error}"));
+                tokio::time::sleep(SEARCH_INTERVAL).await;
+            }
+            outcome => return outcome,
         }
     }
+    Ok(())
 }

@@ -2,21 +2,26 @@
 
 use std::time::Duration;
 
-use tonic::transport::Channel;
+use tokio_util::sync::CancellationToken;
 use tranche_common::task::Report;
 use tranche_common::{Error, Result};
+use tranche_network::Line;
 use tranche_proto::work_service_client::WorkServiceClient;
 use tranche_proto::{Lease, PaceRequest, ReportRequest};
 
+pub type Client = WorkServiceClient<Line>;
+
 #[derive(Clone)]
 pub struct Link {
-    client: WorkServiceClient<Channel>,
+    client: Client,
     pub lease: Lease,
+    /// Cancelled when the worker wants to give the task back.
+    pub leaving: CancellationToken,
 }
 
 impl Link {
-    pub fn new(client: WorkServiceClient<Channel>, lease: Lease) -> Self {
-        Self { client, lease }
+    pub fn new(client: Client, lease: Lease) -> Self {
+        Self { client, lease, leaving: CancellationToken::new() }
     }
 
     /// Succeeds only if the coordinator has stored the report under a lease that held.

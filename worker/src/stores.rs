@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tranche_common::Result;
-use tranche_common::address::Address;
 use tranche_common::sink::Sink;
 use tranche_common::source::Source;
 use tranche_common::task::Task;
-use tranche_connectors::{Store, store};
-use tranche_proto::Connection;
+use tranche_common::{Error, Result};
+use tranche_connectors::store;
+
+use crate::Reach;
 
 /// An end that cannot be opened fails only the tasks that need it.
 #[derive(Clone)]
@@ -20,23 +20,30 @@ pub struct Ends {
 
 #[derive(Default)]
 pub struct Stores {
-    by_run: HashMap<String, Ends>,
+    sources: HashMap<String, Arc<dyn Source>>,
+    sinks: HashMap<String, Arc<dyn Sink>>,
 }
 
-fn open(connection: &Connection) -> Result<Store> {
-    store(Address::parse(&connection.url)?)
+fn kept<T: Clone>(open: &mut HashMap<String, T>, run: &str, anew: impl FnOnce() -> Result<T>) -> Result<T> {
+    let end = open.get(run).cloned().map_or_else(anew, Ok)?;
+    open.insert(run.to_owned(), end.clone());
+    Ok(end)
 }
 
 impl Stores {
-    pub fn of(&mut self, run: &str, task: &Task) -> Ends {
-        let opened = || Ends {
-            source: open(&task.source).map(|store| store.source),
-            sink: open(&task.sink).map(|store| store.sink),
-        };
-        self.by_run.entry(run.to_owned()).or_insert_with(opened).clone()
+    pub fn of(&mut self, reach: &Reach, run: &str, task: &Task) -> Ends {
+        let not_given = || Error::failed("the task has no such end");
+        match reach.admit(task) {
+            Ok([source, sink]) => Ends {
+                source: kept(&mut self.sources, run, || Ok(store(source.ok_or_else(not_given)?)?.source)),
+                sink: kept(&mut self.sinks, run, || Ok(store(sink.ok_or_else(not_given)?)?.sink)),
+            },
+            Err(refusal) => Ends { source: Err(refusal.clone()), sink: Err(refusal) },
+        }
     }
 
     pub fn forget(&mut self, run: &str) {
-        self.by_run.remove(run);
+        self.sources.remove(run);
+        self.sinks.remove(run);
     }
 }

@@ -1,23 +1,24 @@
 //! Runs one task, and reports how it ended.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio_util::task::AbortOnDropHandle;
 use tranche_common::schema::TableName;
 use tranche_common::source::{Listing, Source};
-use tranche_common::task::{Outcome, Report, Step, Task};
+use tranche_common::task::{Outcome, Report, Step};
 use tranche_common::{Error, Result};
 
-use crate::copy;
 use crate::link::Link;
 use crate::stores::Ends;
+use crate::{Worker, copy, flight, relay};
 
 /// Also keeps the snapshot's connection from looking idle.
 const SNAPSHOT_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
-pub async fn run(mut link: Link, ends: Ends, task: Task) {
+pub async fn run(worker: Arc<Worker>, mut link: Link, ends: Ends, step: Step) {
     // A task of its own, so that a panic is reported like any other fault.
-    let outcome = AbortOnDropHandle::new(tokio::spawn(perform(link.clone(), ends, task.step))).await;
+    let outcome = AbortOnDropHandle::new(tokio::spawn(perform(worker, link.clone(), ends, step))).await;
     let report = match outcome.map_err(Error::from).flatten() {
         Ok(Some(outcome)) => Report::Done(outcome),
         Ok(None) => return,
@@ -28,17 +29,35 @@ pub async fn run(mut link: Link, ends: Ends, task: Task) {
 }
 
 /// `None`: the task has made its last report itself.
-async fn perform(mut link: Link, Ends { source, sink }: Ends, step: Step) -> Result<Option<Outcome>> {
+async fn perform(
+    worker: Arc<Worker>,
+    mut link: Link,
+    Ends { source, sink }: Ends,
+    step: Step,
+) -> Result<Option<Outcome>> {
     Ok(Some(match step {
         Step::List { schemas } => Outcome::Listed(source?.list(&schemas).await?),
         Step::Browse => Outcome::Listed(browse(&*source?).await?),
         Step::Probe => Outcome::Probed(sink?.probe().await?),
-        Step::Hold { tables, readers } => return hold(&mut link, &*source?, &tables, readers).await,
+        Step::Hold { tables, readers, .. } => return hold(&mut link, &*source?, &tables, readers).await,
         Step::Inspect { spec, in_snapshot } => Outcome::Inspected(Box::new(source?.inspect(&spec, in_snapshot).await?)),
         Step::Design(draft) => Outcome::Targeted(Box::new(sink?.design(&draft).await?)),
         Step::Prepare { plan, resumed } => Outcome::Targeted(Box::new(sink?.prepare(&plan, resumed).await?)),
         Step::Split { plan, bounds, rows } => Outcome::Cut(source?.split(&plan.source, &bounds, rows).await?),
-        Step::Copy(range) => return copy::copy(link, source?, &*sink?, *range).await.map(|()| None),
+        Step::Copy(range) => {
+            let source = source?;
+            let read = |range, start, sender| copy::read(source, range, start, sender);
+            return copy::copy(link, &*sink?, *range, read).await.map(|()| None);
+        }
+        Step::Send { range, url } => return relay::send(&worker, &link, source?, *range, &url).await.map(|()| None),
+        Step::Receive(range) => {
+            let lease = link.lease.clone();
+            let read = |range, start, sender| relay::receive(worker, lease, range, start, sender);
+            return copy::copy(link, &*sink?, *range, read).await.map(|()| None);
+        }
+        Step::Serve { range, client } => flight::serve(source?, *range, worker.callers.clients.take(&client).await)
+            .await
+            .map(|()| Outcome::Nothing)?,
         Step::Recheck { plan, fingerprint } => {
             let source = source?;
             let fingerprint =

@@ -1,7 +1,7 @@
 //! What can be told to be wrong with a job before anything is connected to.
 
 use prost::Message;
-use tranche_proto::{BadRowsPolicy, Job, Settings, Table, Variable};
+use tranche_proto::{BadRowsPolicy, Connection, Job, Settings, Table, Variable};
 
 use super::{JobExt, bytes_per_second, duration};
 use crate::address::Address;
@@ -17,11 +17,21 @@ fn require(holds: bool, message: &str) -> Result<()> {
 }
 
 pub fn check(job: &Job) -> Result<()> {
+    check_with(job, &[("source", &job.source), ("sink", &job.sink)])
+}
+
+/// For a job that has no sink.
+pub fn check_reading(job: &Job) -> Result<()> {
+    check_with(job, &[("source", &job.source)])
+}
+
+fn check_with(job: &Job, ends: &[(&str, &String)]) -> Result<()> {
     require(job.encoded_len() <= MAX_JOB_BYTES, "the job is larger than 512 KiB. Name its tables by patterns")?;
-    for (key, end) in [("source", &job.source), ("sink", &job.sink)] {
-        let url = job.connection(end).url;
-        require(!url.is_empty(), &format!("the job has no `{key}`. Give a URL, a path or a connection's name"))?;
-        Address::parse(&url).map_err(|error| error.context(format!("`{key}`")))?;
+    for (key, end) in ends {
+        let connection = job.connection(end);
+        let missing = format!("the job has no `{key}`. Give a URL, a path or a connection's name");
+        require(!connection.url.is_empty(), &missing)?;
+        check_connection(&connection).map_err(|error| error.context(format!("`{key}`")))?;
     }
     require(!job.connection(&job.sink).read_only, "the sink's connection is marked `readOnly`")?;
     require((1..=MAX_PARALLEL_COPIES).contains(&job.slots()), "`parallelCopies` must be from 1 to 4096")?;
@@ -38,6 +48,25 @@ pub fn check(job: &Job) -> Result<()> {
         let name = if table.from.is_empty() { format!("table {}", index + 1) } else { table.from.clone() };
         check_table(table).map_err(|error| error.context(name))
     })
+}
+
+pub fn check_connection(connection: &Connection) -> Result<()> {
+    let address = Address::parse(&connection.url)?;
+    let is_enough = connection.max_connections.is_none_or(|most| most >= 2);
+    require(is_enough, "`maxConnections` must be at least 2, since a snapshot takes one")?;
+    let Some(ssh) = &connection.ssh else { return Ok(()) };
+    // These become arguments of `ssh`, whose own configuration may hand them to a shell.
+    let is_plain = |text: &str| {
+        !text.is_empty()
+            && !text.starts_with('-')
+            && text.chars().all(|sign| sign.is_ascii_alphanumeric() || "._-:[]".contains(sign))
+    };
+    require(ssh.host.split('@').all(is_plain), "`ssh` takes USER@HOST or USER@HOST:PORT")?;
+    let has_hosts = !address.hosts.is_empty() && address.hosts.iter().all(|(host, _)| is_plain(host));
+    require(has_hosts, "`ssh` needs a database's URL, with its host as the bastion knows it")?;
+    let is_path = |path: &String| !path.contains(['"', '%', '$', '\\', '\n']);
+    let message = "`ssh` would expand a quote, backslash, % or $ in the name of a file. Rename it";
+    require([&ssh.identity_file, &ssh.known_hosts].into_iter().all(is_path), message)
 }
 
 fn check_table(table: &Table) -> Result<()> {

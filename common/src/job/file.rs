@@ -12,7 +12,7 @@ use crate::{Error, Result, nearest};
 
 const MAX_FILE_BYTES: usize = 4 << 20;
 /// The field whose keys are written in the message that holds it.
-const INLINE: &str = "settings";
+pub(super) const INLINE: &str = "settings";
 
 /// Looks up a `${NAME}`.
 pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -26,6 +26,11 @@ pub fn read_connection(text: &str, name: &str, environment: Environment) -> Resu
     let root = parse(text, "a key for each connection")?;
     let found = pairs(&root).unwrap_or_default().into_iter().rfind(|(key, _)| scalar(key) == Some(name));
     found.map(|(_, node)| Reader { environment }.decode(node, "tranche.v1.Connection")).transpose()
+}
+
+pub fn connection_names(text: &str) -> Result<Vec<String>> {
+    let root = parse(text, "a key for each connection")?;
+    Ok(pairs(&root).unwrap_or_default().into_iter().filter_map(|(key, _)| scalar(key)).map(str::to_owned).collect())
 }
 
 fn parse<'a>(text: &'a str, keys: &str) -> Result<MarkedYaml<'a>> {
@@ -46,7 +51,7 @@ fn parse<'a>(text: &'a str, keys: &str) -> Result<MarkedYaml<'a>> {
     }
 }
 
-fn descriptor(name: &str) -> Result<MessageDescriptor> {
+pub(super) fn descriptor(name: &str) -> Result<MessageDescriptor> {
     let pool = DescriptorPool::decode(tranche_proto::DESCRIPTORS).map_err(|error| Error::failed(error.to_string()))?;
     pool.get_message_by_name(name).ok_or_else(|| Error::failed(format!("{name} has no descriptor")))
 }
@@ -203,7 +208,7 @@ impl Reader<'_> {
 }
 
 /// An enum's values as a job file spells them.
-fn words(choices: &EnumDescriptor) -> Vec<String> {
+pub(super) fn words(choices: &EnumDescriptor) -> Vec<String> {
     let prefix = choices.name().to_shouty_snake_case().len() + 1;
     let spell = if choices.name() == "Variable" { str::to_lower_camel_case } else { str::to_lowercase };
     choices.values().skip(1).map(|choice| spell(&choice.name()[prefix..])).collect()

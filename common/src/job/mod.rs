@@ -2,13 +2,15 @@
 
 mod check;
 mod file;
+mod schema;
 
 use std::time::Duration;
 
-pub use check::check;
-pub use file::{read, read_connection};
+pub use check::{check, check_connection, check_reading};
+pub use file::{connection_names, read, read_connection};
 use heck::ToSnakeCase;
 use prost::Message;
+pub use schema::schema;
 use tranche_proto::{Connection, Job, Limits, Mode, Names, Settings};
 
 use crate::address::Address;
@@ -60,7 +62,10 @@ impl JobExt for Job {
     }
 
     fn place(&self, end: &str) -> String {
-        Address::parse(&self.connection(end).url).map(|address| address.place()).unwrap_or_default()
+        let Connection { url, ssh, .. } = self.connection(end);
+        let place = Address::parse(&url).map(|address| address.place()).unwrap_or_default();
+        // Behind two bastions, one private address can be two servers.
+        ssh.iter().fold(place, |place, ssh| format!("{place} via {}", ssh.host.rsplit('@').next().unwrap_or_default()))
     }
 
     fn key(&self) -> String {
@@ -77,6 +82,11 @@ impl JobExt for Job {
     fn slots(&self) -> u32 {
         self.parallel_copies.unwrap_or(DEFAULT_PARALLEL_COPIES)
     }
+}
+
+/// Neither a URL nor a path with a folder. On a cluster it stands for a connection of the workers' own.
+pub fn is_bare_name(url: &str) -> bool {
+    !url.is_empty() && !url.contains('/') && !url.starts_with('.')
 }
 
 pub trait ModeExt: Copy {

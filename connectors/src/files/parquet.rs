@@ -4,10 +4,9 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use arrow_array::{Array, RecordBatch};
-use arrow_schema::{DataType, Schema, SchemaRef};
+use arrow_schema::{DataType, SchemaRef};
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::{Compression as Codec, GzipLevel, ZstdLevel};
@@ -36,10 +35,6 @@ pub fn kind(source: &Kind) -> (Kind, bool) {
         }
         other => (other.clone(), false),
     }
-}
-
-pub fn schema(plan: &TablePlan) -> SchemaRef {
-    Arc::new(Schema::new(plan.target.columns.iter().map(|c| c.kind.field(&c.name, c.nullable)).collect::<Vec<_>>()))
 }
 
 pub struct ParquetFile {
@@ -73,7 +68,7 @@ impl ParquetFile {
             .map_err(|error| Error::file(format!("cannot create {}", path.display()), &error))?;
         // Parquet's own types say it all, and older readers stumble over Arrow's newer ones.
         let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
-        let schema = schema(plan);
+        let schema = plan.target.schema();
         let writer =
             ArrowWriter::try_new_with_options(file, schema.clone(), options).map_err(|error| failed(&path, error))?;
         Ok(Self { path, schema, writer })

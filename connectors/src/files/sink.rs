@@ -50,7 +50,7 @@ async fn write_empty(folder: &Folder, plan: Arc<TablePlan>) -> Result<PendingFil
     let (rows, bytes) = tokio::task::spawn_blocking(move || {
         // An earlier attempt may have left half of it.
         let _ = std::fs::remove_file(&path);
-        ParquetFile::create(path, &plan, &RecordBatch::new_empty(parquet::schema(&plan)))?.finish()
+        ParquetFile::create(path, &plan, &RecordBatch::new_empty(plan.target.schema()))?.finish()
     })
     .await??;
     Ok(PendingFile { name, rows, bytes })

@@ -11,6 +11,9 @@ use tranche_common::{Error, ErrorKind, Result};
 
 use super::MySql;
 use crate::sql::{Intent, Row, Session, first_host};
+use crate::tunnel::Socket;
+
+const PORT: u16 = 3306;
 
 /// Not strict, since `LOAD DATA LOCAL` cannot be: every write checks the server's warnings instead.
 const WRITING_MODE: &str = "NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES,NO_ENGINE_SUBSTITUTION";
@@ -51,10 +54,12 @@ pub fn failed(error: mysql_async::Error) -> Error {
 }
 
 /// The options of the `mysql` client, in any of the spellings that its drivers use.
-async fn connect(address: &Address, host: String, port: Option<u16>) -> Result<Conn> {
+async fn connect(address: &Address, host: String, port: Option<u16>, near: Option<String>) -> Result<Conn> {
+    let near = near.and_then(|near| near.parse::<std::net::SocketAddr>().ok());
     let mut options = OptsBuilder::default()
         .ip_or_hostname(if host.is_empty() { "localhost".to_owned() } else { host })
-        .tcp_port(port.unwrap_or(3306))
+        .resolved_ips(near.map(|near| vec![near.ip()]))
+        .tcp_port(near.map(|near| near.port()).or(port).unwrap_or(PORT))
         .user(address.user.clone())
         .pass(address.password.clone().or_else(|| std::env::var("MYSQL_PWD").ok()))
         .db_name(Some(&address.path).filter(|name| !name.is_empty()))
@@ -124,7 +129,8 @@ impl Session for MySql {
     const QUOTE: char = '`';
 
     async fn connect(address: &Address, intent: Intent) -> Result<Self> {
-        let mut connection = first_host(address, |host, port| connect(address, host, port)).await?;
+        let connect = |host, port, near| connect(address, host, port, near);
+        let mut connection = first_host(address, (PORT, Socket::Loopback), connect).await?;
         let facts = "SELECT VERSION(), DATABASE(), @@sql_mode, @@local_infile + 0, @@max_allowed_packet";
         let facts = connection.query_first(facts).await.map_err(failed)?.map_or(Row(Vec::new()), as_text);
         // A `where` must mean what it means to its author, so a reader keeps the server's dialect.

@@ -8,6 +8,7 @@ use tranche_common::{Error, ErrorKind, Result};
 
 use super::Postgres;
 use crate::sql::{Intent, Row, Session, first_host};
+use crate::tunnel::Socket;
 
 pub fn failed(error: sqlx::Error) -> Error {
     let Some(server) = error.as_database_error().and_then(|error| error.try_downcast_ref::<PgDatabaseError>()) else {
@@ -69,9 +70,17 @@ fn options(address: &Address, host: &str, port: Option<u16>) -> Result<PgConnect
 #[async_trait]
 impl Session for Postgres {
     async fn connect(address: &Address, _intent: Intent) -> Result<Self> {
-        let connect =
-            |host: String, port| async move { options(address, &host, port)?.connect().await.map_err(failed) };
-        Ok(Self { connection: first_host(address, connect).await?, in_transaction: false })
+        let connect = |host: String, port, near: Option<String>| async move {
+            near.into_iter()
+                .fold(options(address, &host, port)?, PgConnectOptions::socket)
+                .connect()
+                .await
+                .map_err(failed)
+        };
+        Ok(Self {
+            connection: first_host(address, (5432, Socket::PostgresFolder), connect).await?,
+            in_transaction: false,
+        })
     }
 
     async fn execute(&mut self, sql: &str) -> Result<u64> {

@@ -72,19 +72,26 @@ impl Postgres {
     pub async fn build_indexes(&mut self, pool: &Pool<Self>, draft: &Draft, name: &TableName) -> Result<Vec<String>> {
         let ddl = Ddl::new(draft)?;
         let indexes = ddl.indexes(name);
-        let builds: Vec<_> = indexes
-            .iter()
-            .filter_map(|index| Some((index, index.build.as_ref()?)))
+        let (mut unbuilt, mut warnings) = (Vec::new(), Vec::new());
+        for index in &indexes {
+            let Some(sql) = &index.build else { continue };
+            match self.exists(&name.sibling(&index.temporary)).await? {
+                true => {}
+                false if pool.address.is_capped => warnings.push(self.try_index(&draft.tag, index, sql).await?),
+                false => unbuilt.push((index, sql)),
+            }
+        }
+        let builds: Vec<_> = unbuilt
+            .into_iter()
             .map(|(index, sql)| async move {
                 let mut session = pool.get(Intent::Write).await?;
-                let is_built = session.exists(&name.sibling(&index.temporary)).await?;
-                let warning = if is_built { None } else { session.try_index(&draft.tag, index, sql).await? };
+                let warning = session.try_index(&draft.tag, index, sql).await?;
                 pool.put(session);
                 Ok::<_, Error>(warning)
             })
             .collect();
         let at_once = draft.parallel.clamp(1, MAX_PARALLEL_BUILDS) as usize;
-        let mut warnings: Vec<_> = futures::stream::iter(builds).buffer_unordered(at_once).try_collect().await?;
+        warnings.extend(futures::stream::iter(builds).buffer_unordered(at_once).try_collect::<Vec<_>>().await?);
         for index in &indexes {
             let own = name.sibling(&index.temporary);
             let attached =

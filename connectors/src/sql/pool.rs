@@ -29,7 +29,7 @@ impl<S: Session> Pool<S> {
 
     /// Takes back a connection that is outside any transaction.
     pub fn put(&self, session: S) {
-        if session.is_reusable() {
+        if session.is_reusable() && !self.address.is_capped {
             self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(session);
         }
     }

@@ -1,12 +1,14 @@
 //! From a job to a plan for each of its tables. It changes nothing.
 
 mod preview;
+mod reading;
 mod resolve;
 mod shape;
 
 use std::collections::BTreeMap;
 
 pub use preview::preview;
+pub use reading::for_reading;
 pub use resolve::is_called;
 pub use shape::RunFacts;
 use tranche_common::job::{JobExt, ModeExt};
@@ -29,14 +31,18 @@ pub struct Survey {
     pub warnings: Vec<String>,
 }
 
+async fn list(errands: &Errands) -> Result<Listing> {
+    let schemas = errands.job.tables.iter().filter_map(|table| Some(table.from.split_once('.')?.0.to_owned()));
+    let schemas = schemas.collect::<std::collections::BTreeSet<_>>().into_iter().collect();
+    outcome!(errands.first(Step::List { schemas }).await, Outcome::Listed(listing) => listing)
+}
+
 /// `known` tables count as there, so that a run can be resumed after one of its finished tables was dropped.
 pub async fn survey(errands: &Errands, known: &[TableName]) -> Result<Survey> {
     let job = &errands.job;
-    let schemas = job.tables.iter().filter_map(|table| table.from.split_once('.')).map(|(schema, _)| schema.to_owned());
-    let schemas = schemas.collect::<std::collections::BTreeSet<_>>().into_iter().collect();
-    let (listing, abilities) = tokio::join!(errands.first(Step::List { schemas }), errands.first(Step::Probe));
-    let mut listing = outcome!(listing, Outcome::Listed(listing) => listing)?;
-    let abilities = outcome!(abilities, Outcome::Probed(abilities) => abilities)?;
+    let (listing, abilities) = tokio::join!(list(errands), errands.first(Step::Probe));
+    let (mut listing, abilities) = (listing?, outcome!(abilities, Outcome::Probed(abilities) => abilities)?);
+    errands.check_route().await?;
     for name in known {
         if !listing.entries.iter().any(|entry| entry.name == *name) {
             listing.entries.push(Entry::new(name.clone(), EntryKind::Table));

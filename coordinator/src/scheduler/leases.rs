@@ -2,34 +2,86 @@
 
 use std::collections::BTreeMap;
 
-use tranche_common::Error;
-use tranche_proto::Lease;
+use tranche_common::task::{Step, Task};
+use tranche_common::{Error, ErrorKind, Result};
+use tranche_proto::{Job, JoinRequest, Lease};
 
-use super::run::Work;
-use super::{Holder, LEASE_MILLIS, Order, Scheduler, Worker};
+use super::room::{Booking, Need, Room, Want, Worker};
+use super::{Errand, Holder, LEASE_MILLIS, Order, Run, Scheduler};
+use crate::records::Millis;
 
-/// The free slots of the workers that can be given tasks.
-struct Room(BTreeMap<String, i64>);
+/// The time that workers get to find a new leader, before one that is missing is a reason to refuse a job.
+const GATHERING_MILLIS: Millis = 2_000;
+/// How long a client waits for a worker to be started.
+const WORKERLESS_MILLIS: Millis = 15_000;
 
-impl Room {
-    /// Takes a slot on the least busy worker, or on the one named.
-    fn take(&mut self, only: Option<&str>, slots: i64) -> Option<String> {
-        let eligible =
-            self.0.iter_mut().filter(|(worker, free)| **free >= slots && only.is_none_or(|only| only == *worker));
-        let (worker, free) = eligible.max_by_key(|(_, free)| **free)?;
-        *free -= slots;
-        Some(worker.clone())
+fn is_awake(worker: &Worker, now: Millis) -> bool {
+    worker.heard_at + LEASE_MILLIS > now
+}
+
+fn room<'a>(
+    workers: &'a BTreeMap<String, Worker>,
+    runs: &BTreeMap<String, Run>,
+    errands: &BTreeMap<u64, Errand>,
+    now: Millis,
+) -> Room<'a> {
+    let mut room = Room::new(workers.values().filter(|worker| is_awake(worker, now)));
+    for run in runs.values() {
+        run.leases.values().for_each(|leased| room.occupy(&leased.holder.seat, &run.needs));
     }
+    for errand in errands.values() {
+        errand.holder.iter().for_each(|holder| room.occupy(&holder.seat, &errand.needs));
+    }
+    room
 }
 
 impl Scheduler {
-    pub fn join(&mut self, worker: &str, slots: u32) {
-        self.workers.insert(worker.to_owned(), Worker { slots, heard_at: self.now });
+    pub fn join(&mut self, offer: JoinRequest) {
+        self.workers.insert(offer.worker.clone(), Worker { offer, heard_at: self.now, draining: false });
+    }
+
+    pub fn drain(&mut self, worker: &str) {
+        self.workers.get_mut(worker).into_iter().for_each(|worker| worker.draining = true);
     }
 
     pub fn leave(&mut self, worker: &str) {
         self.workers.remove(worker);
-        self.lose(|holder| holder.worker == worker);
+        self.lose(|holder| holder.seat.workers().any(|seated| seated == worker));
+    }
+
+    fn room(&self) -> Room<'_> {
+        room(&self.workers, &self.runs, &self.errands, self.now)
+    }
+
+    pub fn workers(&self) -> Vec<tranche_proto::Worker> {
+        let workers =
+            self.room().workers.into_values().map(|(Worker { offer, draining, .. }, busy)| tranche_proto::Worker {
+                id: offer.worker.clone(),
+                name: offer.name.clone(),
+                labels: offer.labels.clone(),
+                slots: offer.slots,
+                busy,
+                draining: *draining,
+                flight_url: offer.flight_url.clone(),
+                connections: offer.connections.keys().cloned().collect(),
+            });
+        workers.collect()
+    }
+
+    /// Refuses a job whose rows have no way from its source to its sink.
+    pub fn check_route(&self, job: &Job) -> Result<()> {
+        let (needs, disks) = (&Need::of(job), &Default::default());
+        self.room()
+            .find(&Want { needs, connections: [Some(0); 2], disks, reader: None, booking: Booking::Slot })
+            .map(drop)
+    }
+
+    /// The Flight URLs of the workers that can open the job's source.
+    pub fn readers(&self, job: &Job) -> Vec<String> {
+        let [need, _] = Need::of(job);
+        let workers = self.room().workers.into_values().map(|(worker, _)| worker);
+        let able = workers.filter(|worker| !worker.draining && need.disk(worker).is_some());
+        able.map(|worker| worker.offer.flight_url.clone()).filter(|url| !url.is_empty()).collect()
     }
 
     /// Renews the leases that hold, and gives the others.
@@ -46,14 +98,20 @@ impl Scheduler {
                     .filter(|errand| errand.session == lease.run)
                     .and_then(|errand| errand.holder.as_mut()),
             };
-            holder.map(|holder| holder.expires = self.now + LEASE_MILLIS).is_none()
+            let Some(holder) = holder else { return true };
+            if holder.seat.worker == worker {
+                holder.expires = self.now + LEASE_MILLIS;
+            }
+            false
         });
         leases
     }
 
     pub(super) fn expire(&mut self) {
         let now = self.now;
-        self.lose(|holder| holder.expires <= now);
+        let silent = self.workers.iter().filter(|(_, worker)| !is_awake(worker, now));
+        let silent: Vec<_> = silent.map(|(id, _)| id.clone()).collect();
+        self.lose(|holder| holder.expires <= now || holder.seat.reader.iter().any(|reader| silent.contains(reader)));
     }
 
     fn lose(&mut self, is_lost: impl Fn(&Holder) -> bool) {
@@ -67,39 +125,65 @@ impl Scheduler {
         }
     }
 
-    fn room(&self) -> Room {
-        let awake = self.workers.iter().filter(|(_, worker)| worker.heard_at + LEASE_MILLIS > self.now);
-        let mut free: BTreeMap<_, _> = awake.map(|(id, worker)| (id.clone(), i64::from(worker.slots))).collect();
-        let leases = self.runs.values().flat_map(|run| run.leases.values()).filter(|leased| leased.work != Work::Hold);
-        let errands = self.errands.values().filter_map(|errand| errand.holder.as_ref());
-        for holder in leases.map(|leased| &leased.holder).chain(errands) {
-            free.get_mut(&holder.worker).into_iter().for_each(|free| *free -= 1);
-        }
-        Room(free)
-    }
-
     pub(super) fn dispatch(&mut self) {
-        let mut room = self.room();
-        let expires = self.now + LEASE_MILLIS;
+        let mut room = room(&self.workers, &self.runs, &self.errands, self.now);
+        let (now, expires) = (self.now, self.now + LEASE_MILLIS);
+        let has_gathered = now >= self.gathers_since.map_or(0, |since| since + GATHERING_MILLIS);
+        let mut refused = Vec::new();
         for (id, errand) in self.errands.iter_mut().filter(|(_, errand)| errand.holder.is_none()) {
-            let Some(worker) = room.take(None, 1) else { break };
-            let lease = Lease { run: errand.session.clone(), epoch: *id };
-            self.effects.orders.push((worker.clone(), Order::Grant(lease, Box::new(errand.task.clone()))));
-            errand.holder = Some(Holder { worker, expires });
+            let (needs, reader) = (&errand.needs, errand.reader.as_deref());
+            let connections = [&errand.task.source, &errand.task.sink].map(|end| end.as_ref().map(|_| 1));
+            let booking = if reader.is_some() { Booking::Slot } else { Booking::Look };
+            let shared = needs.iter().try_for_each(|need| room.check_shared(need));
+            match shared
+                .and_then(|()| room.find(&Want { needs, connections, disks: &Default::default(), reader, booking }))
+            {
+                Ok(Some(seat)) => {
+                    room.occupy(&seat, needs);
+                    let lease = Lease { run: errand.session.clone(), epoch: *id };
+                    self.effects.orders.push((seat.worker.clone(), Order::Grant(lease, Box::new(errand.task.clone()))));
+                    errand.holder = Some(Holder { seat, expires });
+                }
+                Err(error) if error.kind != ErrorKind::Passing && has_gathered => refused.push((*id, error)),
+                Err(error) if now >= errand.asked_at + WORKERLESS_MILLIS => {
+                    refused.push((*id, Error::failed(error.message)))
+                }
+                _ => {}
+            }
+        }
+        for (id, error) in refused {
+            self.errands.remove(&id);
+            self.effects.answers.push((id, Err(error)));
         }
         let mut runs: Vec<_> = self.runs.values_mut().collect();
         // The run with the fewest leases chooses first, so that runs share the slots evenly.
         while let Some(index) = (0..runs.len()).min_by_key(|index| runs[*index].leases.len()) {
             let run = &mut runs[index];
-            let placed = run
-                .next()
-                .and_then(|work| Some((work, room.take(run.pinned_to(work), i64::from(work != Work::Hold))?)));
-            let Some((work, worker)) = placed else {
+            run.source_cap = room.cap(&run.needs[0]);
+            let found = run.next().map(|work| Ok(room.find(&run.want(work))?.map(|seat| (work, seat))));
+            let found = found.transpose().map(Option::flatten);
+            run.lacks = found.as_ref().err().cloned().filter(|_| has_gathered);
+            let Ok(Some((work, seat))) = found else {
                 runs.remove(index);
                 continue;
             };
-            let (lease, task) = run.grant(work, Holder { worker: worker.clone(), expires });
-            self.effects.orders.push((worker, Order::Grant(lease, Box::new(task))));
+            room.occupy(&seat, &run.needs);
+            let [reader, writer] =
+                [seat.reader.as_ref().unwrap_or(&seat.worker), &seat.worker].map(|id| &self.workers[id]);
+            run.note_disks([reader, writer], seat.connections);
+            let is_relayed = seat.reader.is_some();
+            let (lease, step) = run.grant(work, Holder { seat, expires });
+            let steps = match step {
+                Step::Copy(range) if is_relayed => {
+                    let url = writer.offer.flight_url.clone();
+                    vec![(writer, Step::Receive(range.clone())), (reader, Step::Send { range, url })]
+                }
+                step => vec![(writer, step)],
+            };
+            for (worker, step) in steps {
+                let grant = Order::Grant(lease.clone(), Box::new(Task::new(&run.job, step)));
+                self.effects.orders.push((worker.offer.worker.clone(), grant));
+            }
         }
     }
 }

@@ -5,6 +5,7 @@ mod leases;
 mod pace;
 mod reports;
 mod retry;
+mod room;
 mod run;
 #[cfg(test)]
 mod simulation;
@@ -16,11 +17,12 @@ mod view;
 use std::collections::BTreeMap;
 
 pub use retry::Policy;
+use room::{Need, Pair, Seat, Worker};
 pub use run::Run;
 pub use table::{Sizes, Table, first_ranges, pieces};
-use tranche_common::task::{Outcome, Report, Task};
+use tranche_common::task::{Outcome, Report, Step, Task};
 use tranche_common::{Error, Result};
-use tranche_proto::{Lease, State};
+use tranche_proto::{Job, Lease, State};
 
 use crate::records::Millis;
 use crate::store::Write;
@@ -43,28 +45,36 @@ pub struct Effects {
     pub stopped: Vec<String>,
 }
 
-struct Worker {
-    slots: u32,
-    heard_at: Millis,
-}
-
 /// Who holds a lease, and until when.
 #[derive(Clone)]
 struct Holder {
-    worker: String,
+    seat: Seat,
     expires: Millis,
 }
 
 /// A task outside any run, whose outcome is not stored.
-struct Errand {
+pub struct Errand {
     session: String,
     task: Task,
+    needs: Pair<Need>,
+    /// The worker that must do it.
+    reader: Option<String>,
+    asked_at: Millis,
     holder: Option<Holder>,
+}
+
+impl Errand {
+    pub fn new(session: &str, job: &Job, step: Step, reader: Option<String>) -> Self {
+        let (session, task) = (session.to_owned(), Task::new(job, step));
+        Self { session, task, needs: Need::of(job), reader, asked_at: 0, holder: None }
+    }
 }
 
 #[derive(Default)]
 pub struct Scheduler {
     pub now: Millis,
+    /// When a cluster's workers could first join.
+    pub gathers_since: Option<Millis>,
     workers: BTreeMap<String, Worker>,
     runs: BTreeMap<String, Run>,
     errands: BTreeMap<u64, Errand>,
@@ -82,16 +92,25 @@ impl Scheduler {
         self.runs.get(id)
     }
 
-    pub fn pause(&mut self, id: &str) {
-        if let Some(run) = self.runs.get_mut(id) {
-            run.stop(State::Paused, self.now);
-        }
+    pub fn run_mut(&mut self, id: &str) -> Option<&mut Run> {
+        self.runs.get_mut(id)
+    }
+
+    /// The id of the job's run, if it is running here.
+    pub fn run_of(&self, job_key: &str) -> Option<String> {
+        self.runs.values().find(|run| run.record.job_key == job_key).map(|run| run.record.id.clone())
+    }
+
+    /// False: it is not running here.
+    pub fn pause(&mut self, id: &str) -> bool {
+        let running = self.runs.get_mut(id).filter(|run| run.record.state == State::Running);
+        running.map(|run| run.stop(State::Paused, self.now)).is_some()
     }
 
     /// Gives the number under which the answer will come.
-    pub fn ask(&mut self, session: &str, task: Task) -> u64 {
+    pub fn ask(&mut self, errand: Errand) -> u64 {
         self.last_errand += 1;
-        self.errands.insert(self.last_errand, Errand { session: session.to_owned(), task, holder: None });
+        self.errands.insert(self.last_errand, Errand { asked_at: self.now, ..errand });
         self.last_errand
     }
 
@@ -115,6 +134,7 @@ impl Scheduler {
         let answer = match report {
             Report::Done(outcome) => Ok(outcome),
             Report::Failed(error) => Err(error),
+            Report::Released => Err(Error::passing("its worker is leaving")),
             _ => return true,
         };
         self.errands.remove(&lease.epoch);

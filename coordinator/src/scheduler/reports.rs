@@ -26,7 +26,7 @@ impl Run {
         let (work, snapshot) = (leased.work, leased.snapshot);
         match (report, work) {
             (Report::Holding(snapshot), Work::Hold) => {
-                let worker = leased.holder.worker.clone();
+                let worker = leased.holder.seat.worker.clone();
                 self.faults.remove(&work);
                 self.hold(snapshot, worker);
             }
@@ -46,8 +46,12 @@ impl Run {
                     self.give_up(work, error, now);
                 }
             }
+            (Report::Released, _) => {
+                self.release(epoch);
+                self.queue(work);
+            }
             (Report::Failed(error), _) => {
-                self.leases.remove(&epoch);
+                self.release(epoch);
                 self.failed(work, snapshot, error, now);
             }
             _ => {}
@@ -55,9 +59,16 @@ impl Run {
         true
     }
 
+    /// Where two workers share the lease, the other must stop too.
+    fn release(&mut self, epoch: u64) {
+        if let Some(leased) = self.leases.remove(&epoch).filter(|leased| leased.holder.seat.reader.is_some()) {
+            self.revoked.extend(leased.holder.seat.workers().map(|worker| (worker.clone(), epoch)));
+        }
+    }
+
     pub(super) fn lose(&mut self, epoch: u64, now: Millis) {
         let Some(Leased { work, holder, .. }) = self.leases.remove(&epoch) else { return };
-        self.revoked.push((holder.worker, epoch));
+        self.revoked.extend(holder.seat.workers().map(|worker| (worker.clone(), epoch)));
         if work == Work::Hold && self.snapshot_number() != 0 {
             return self.lose_snapshot();
         }

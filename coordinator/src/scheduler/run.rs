@@ -11,6 +11,7 @@ use super::Holder;
 use super::groups::Groups;
 use super::pace::Pace;
 use super::retry::Faults;
+use super::room::{Need, Pair};
 use super::snapshot::Snapshots;
 use super::table::Table;
 use crate::records::{Millis, Phase, RunRecord, Stage, TableId, keys};
@@ -52,6 +53,11 @@ pub struct Run {
     pub tables: BTreeMap<TableId, Table>,
     /// With its passwords.
     pub job: Job,
+    pub(super) needs: Pair<Need>,
+    /// The most connections to the source, if the job or a worker says.
+    pub(super) source_cap: Option<u32>,
+    /// The worker that it waits for.
+    pub(super) lacks: Option<Error>,
     /// Yet to be stored.
     pub changes: Vec<Vec<Write>>,
     pub(super) revoked: Vec<(String, u64)>,
@@ -72,6 +78,9 @@ impl Run {
     pub fn new(record: RunRecord) -> Self {
         Self {
             job: record.job.clone(),
+            needs: Need::of(&record.job),
+            source_cap: None,
+            lacks: None,
             record,
             tables: BTreeMap::new(),
             changes: Vec::new(),
@@ -114,10 +123,18 @@ impl Run {
         (record.state, record.error, record.ended_at) = (State::Running, None, None);
         record.incarnation += 1;
         self.last_epoch = u64::from(record.incarnation) << 32;
-        self.pace = Pace::of(&self.job);
+        (self.pace, self.needs) = (Pace::of(&self.job), Need::of(&self.job));
         let job = Write::json(keys::job(&self.record.job_key), &self.record.id);
-        self.changes.push(vec![self.save(), job]);
+        let request = self.record.request_keys.last().map(|key| Write::json(keys::request(key), &self.record.id));
+        self.changes.push([self.save(), job].into_iter().chain(request).collect());
         self.enter(self.record.stage, now);
+    }
+
+    /// Takes a job that differs only in its speed settings.
+    pub fn tune(&mut self, job: Job) {
+        (self.record.job, self.pace) = (job.redacted(), Pace::of(&job));
+        self.job = job;
+        self.store();
     }
 
     pub(super) fn enter(&mut self, stage: Stage, now: Millis) {
@@ -153,6 +170,7 @@ impl Run {
         self.withdraw(|_| true);
         (self.record.state, self.record.ended_at, self.record.totals) = (state, Some(now), self.totals());
         let is_over = matches!(state, State::Succeeded | State::Cancelled);
+        self.record.sealed.take_if(|_| is_over);
         let job = is_over.then(|| Write::Delete(keys::job(&self.record.job_key)));
         self.changes.push([self.save()].into_iter().chain(job).collect());
     }
@@ -193,11 +211,12 @@ impl Run {
         self.ready.retain(|(.., work)| !chosen(*work));
         self.waiting.retain(|work, _| !chosen(*work));
         self.faults.retain(|work, _| !chosen(*work));
-        let revoked = self.leases.extract_if(.., |_, leased| chosen(leased.work));
-        self.revoked.extend(revoked.map(|(epoch, leased)| (leased.holder.worker, epoch)));
+        for (epoch, leased) in self.leases.extract_if(.., |_, leased| chosen(leased.work)) {
+            self.revoked.extend(leased.holder.seat.workers().map(|worker| (worker.clone(), epoch)));
+        }
     }
 
-    pub(super) fn fail_run(&mut self, error: Error, now: Millis) {
+    pub fn fail_run(&mut self, error: Error, now: Millis) {
         self.record.error = Some(error);
         self.stop(State::Failed, now);
     }

@@ -29,7 +29,7 @@ impl Snapshots {
 }
 
 impl Run {
-    fn demands_snapshot(&self) -> bool {
+    pub(super) fn demands_snapshot(&self) -> bool {
         self.job.consistency() == Consistency::Snapshot
     }
 

@@ -5,24 +5,54 @@ use std::collections::BTreeSet;
 use tranche_common::job::JobExt;
 use tranche_common::range::RangeId;
 use tranche_common::sink::Hook;
-use tranche_common::task::{CopyRange, Step, Task};
+use tranche_common::task::{CopyRange, Step};
 use tranche_proto::Lease;
 
 use super::Holder;
+use super::room::{Booking, Pair, Want, Worker};
 use super::run::{Leased, Run, Work};
 use super::table::Sizes;
 use crate::records::{Phase, Stage, TableId, TableRecord};
 
 impl Run {
-    pub(super) fn grant(&mut self, work: Work, holder: Holder) -> (Lease, Task) {
+    pub(super) fn want(&self, work: Work) -> Want<'_> {
+        let reader = self.pinned_to(work);
+        let connections = match work {
+            Work::Hold => [Some(if self.record.lines_up { self.readers() + 1 } else { 1 }), None],
+            Work::Split(..) => [Some(1), None],
+            Work::Table(id) if self.tables[&id].record.phase == Phase::Recheck => [Some(1), None],
+            Work::Copy(..) => [Some(reader.is_none().into()), Some(1)],
+            Work::Run | Work::Publish(_) | Work::Table(_) => [None, Some(1)],
+        };
+        let booking = if work == Work::Hold { Booking::Snapshot } else { Booking::Slot };
+        Want { needs: &self.needs, connections, disks: &self.record.disks, reader, booking }
+    }
+
+    /// Under a cap, one connection is left to line them up, and one for other tasks.
+    fn readers(&self) -> u32 {
+        self.job.slots().min(self.source_cap.map_or(u32::MAX, |cap| cap.saturating_sub(2))).max(1)
+    }
+
+    /// From its first task on, a run keeps to the workers that see the same folders.
+    pub(super) fn note_disks(&mut self, workers: Pair<&Worker>, connections: Pair<Option<u32>>) {
+        for end in (0..2).filter(|end| connections[*end].is_some()) {
+            let disk = self.needs[end].disk(workers[end]).filter(|disk| !disk.is_empty());
+            if let (Some(disk), unset @ None) = (disk, &mut self.record.disks[end]) {
+                *unset = Some(disk.to_owned());
+                self.store();
+            }
+        }
+    }
+
+    pub(super) fn grant(&mut self, work: Work, holder: Holder) -> (Lease, Step) {
         self.unqueue(work);
         let step = match work {
             Work::Hold => {
                 let read = self.tables.values().filter(|table| table.will_read());
                 let names: BTreeSet<_> = read.map(|table| table.record.spec.from.clone()).collect();
                 // A query's tables are not known, so they cannot be locked while several readers line up.
-                let readers = if names.contains(&None) { 1 } else { self.job.slots() };
-                Step::Hold { tables: names.into_iter().flatten().collect(), readers }
+                let readers = if names.contains(&None) { 1 } else { self.readers() };
+                Step::Hold { tables: names.into_iter().flatten().collect(), readers, demanded: self.demands_snapshot() }
             }
             Work::Run => self.run_step(),
             Work::Table(id) => self.table_step(id),
@@ -48,7 +78,7 @@ impl Run {
             self.last_epoch,
             Leased { work, holder, snapshot: self.snapshot_number(), reported: 0, in_flight: 0 },
         );
-        (Lease { run: self.record.id.clone(), epoch: self.last_epoch }, Task::new(&self.job, step))
+        (Lease { run: self.record.id.clone(), epoch: self.last_epoch }, step)
     }
 
     /// Stores the table's record if `change` says that it changed it.

@@ -11,8 +11,10 @@ use tranche_proto::run_service_server::RunService;
 use tranche_proto::*;
 
 use super::{Answer, Stream};
+use crate::cluster::not_leading;
 use crate::errands::{Errands, outcome};
 use crate::records::{RunRecord, keys};
+use crate::steer::unknown_run;
 use crate::{Coordinator, planning, scheduler};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
@@ -25,8 +27,7 @@ impl Coordinator {
         if let Some(view) = self.actor.call(move |desk| desk.scheduler.run(&wanted).map(scheduler::Run::view)).await? {
             return Ok(view);
         }
-        let unknown = || Error::invalid(format!("there is no run `{id}`. `tranche runs` lists them"));
-        let mut run = self.load(id).await?.ok_or_else(unknown)?;
+        let mut run = self.load(id).await?.ok_or_else(|| unknown_run(id))?;
         // A process that was killed has left its run marked as running, and its claim free.
         if run.record.state == State::Running {
             let is_current =
@@ -55,6 +56,7 @@ impl RunService for Coordinator {
 
     async fn browse(&self, request: Request<BrowseRequest>) -> Answer<BrowseResponse> {
         let connection = request.into_inner().connection.unwrap_or_default();
+        job::check_connection(&connection)?;
         let job = Job {
             source: connection.url.clone(),
             connections: [(connection.url.clone(), connection)].into(),
@@ -105,16 +107,40 @@ impl RunService for Coordinator {
                 let _ = tokio::time::timeout(WATCH_INTERVAL, coordinator.actor.stops.changed()).await;
             }
             let view = coordinator.view(&id).await;
+            let view = view.map_err(|error| {
+                if coordinator.is_over() && coordinator.seal.is_some() { not_leading() } else { error.into() }
+            });
             let next = view.as_ref().is_ok_and(|run| run.state() == State::Running).then_some((coordinator, id, false));
-            Some((view.map(|run| WatchRunResponse { run: Some(run) }).map_err(Into::into), next))
+            Some((view.map(|run| WatchRunResponse { run: Some(run) }), next))
         });
         Ok(Response::new(views.boxed()))
     }
 
     async fn pause_run(&self, request: Request<PauseRunRequest>) -> Answer<PauseRunResponse> {
         let id = request.into_inner().run;
-        let paused = id.clone();
-        self.actor.call(move |desk| desk.scheduler.pause(&paused)).await?;
+        self.pause(&id).await?;
         Ok(Response::new(PauseRunResponse { run: Some(self.view(&id).await?) }))
+    }
+
+    async fn resume_run(&self, request: Request<ResumeRunRequest>) -> Answer<ResumeRunResponse> {
+        let id = request.into_inner().run;
+        self.resume(&id).await?;
+        Ok(Response::new(ResumeRunResponse { run: Some(self.view(&id).await?) }))
+    }
+
+    async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Answer<CancelRunResponse> {
+        let id = request.into_inner().run;
+        self.cancel(&id).await?;
+        Ok(Response::new(CancelRunResponse { run: Some(self.view(&id).await?) }))
+    }
+
+    async fn tune_run(&self, request: Request<TuneRunRequest>) -> Answer<TuneRunResponse> {
+        let id = request.get_ref().run.clone();
+        self.tune(request.into_inner()).await?;
+        Ok(Response::new(TuneRunResponse { run: Some(self.view(&id).await?) }))
+    }
+
+    async fn list_workers(&self, _: Request<ListWorkersRequest>) -> Answer<ListWorkersResponse> {
+        Ok(Response::new(ListWorkersResponse { workers: self.actor.call(|desk| desk.scheduler.workers()).await? }))
     }
 }

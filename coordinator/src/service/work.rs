@@ -11,9 +11,26 @@ use tranche_proto::*;
 
 use super::{Answer, Stream};
 use crate::Coordinator;
+use crate::actor::Actor;
 use crate::scheduler::Order;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The worker leaves when this is dropped.
+struct Presence {
+    actor: Actor,
+    worker: String,
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        let worker = std::mem::take(&mut self.worker);
+        self.actor.tell(move |desk| {
+            desk.scheduler.leave(&worker);
+            desk.workers.remove(&worker);
+        });
+    }
+}
 
 fn encode(order: Order) -> Result<JoinResponse, Error> {
     let order = match order {
@@ -31,7 +48,8 @@ impl WorkService for Coordinator {
     type JoinStream = Stream<JoinResponse>;
 
     async fn join(&self, request: Request<JoinRequest>) -> Answer<Self::JoinStream> {
-        let JoinRequest { worker, version, slots } = request.into_inner();
+        let offer = request.into_inner();
+        let version = &offer.version;
         if version != VERSION {
             return Err(Error::invalid(format!(
                 "this worker is Tranche {version} and its coordinator {VERSION}. Run one version on both"
@@ -39,25 +57,32 @@ impl WorkService for Coordinator {
             .into());
         }
         let (sender, orders) = mpsc::unbounded_channel();
-        let (actor, id, outbox) = (self.actor.clone(), worker.clone(), sender.clone());
+        let presence = Presence { actor: self.actor.clone(), worker: offer.worker.clone() };
         self.actor.tell(move |desk| {
-            desk.scheduler.join(&id, slots);
-            desk.workers.insert(id, outbox);
+            desk.workers.insert(offer.worker.clone(), sender);
+            desk.scheduler.join(offer);
         });
-        tokio::spawn(async move {
-            sender.closed().await;
-            actor.tell(move |desk| {
-                desk.scheduler.leave(&worker);
-                desk.workers.remove(&worker);
-            });
+        let orders = UnboundedReceiverStream::new(orders).map(move |order| {
+            let _lasts_with_the_stream = &presence;
+            Ok(encode(order)?)
         });
-        Ok(Response::new(UnboundedReceiverStream::new(orders).map(|order| Ok(encode(order)?)).boxed()))
+        Ok(Response::new(orders.boxed()))
     }
 
     async fn heartbeat(&self, request: Request<HeartbeatRequest>) -> Answer<HeartbeatResponse> {
-        let HeartbeatRequest { worker, leases } = request.into_inner();
-        let lost = self.actor.call(move |desk| desk.scheduler.heartbeat(&worker, leases)).await?;
-        Ok(Response::new(HeartbeatResponse { lost }))
+        let HeartbeatRequest { worker, leases, draining } = request.into_inner();
+        let lost = self.actor.call(move |desk| {
+            if draining {
+                desk.scheduler.drain(&worker);
+            }
+            desk.scheduler.heartbeat(&worker, leases)
+        });
+        Ok(Response::new(HeartbeatResponse { lost: lost.await? }))
+    }
+
+    async fn redeem(&self, request: Request<RedeemRequest>) -> Answer<RedeemResponse> {
+        self.redeem_ticket(request.into_inner()).await?;
+        Ok(Response::new(RedeemResponse {}))
     }
 
     async fn report(&self, request: Request<ReportRequest>) -> Answer<ReportResponse> {

@@ -1,13 +1,18 @@
 //! Where the coordinator keeps its records.
 
+#[cfg(feature = "etcd")]
+mod etcd;
 mod sqlite;
 
 use std::any::Any;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-pub use sqlite::Sqlite;
+use tranche_common::address::Address;
 use tranche_common::{Error, Result};
 
 /// Raised, with a migration, whenever an older Tranche could misread the records.
@@ -39,6 +44,33 @@ pub trait Store: Send + Sync {
 
     /// The sole right to run a job. `None`: someone else has it.
     async fn claim(&self, job: &str) -> Result<Option<Claim>>;
+
+    /// Fails once this process's claims may have passed to another.
+    fn holds(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// How long a claim can seem taken when nobody is working under it.
+    fn claims_linger(&self) -> Duration {
+        Duration::from_millis(200)
+    }
+
+    /// Gives up all claims, where the end of the process would not do so at once.
+    async fn close(&self) {}
+}
+
+/// `state` is a folder or a URL.
+pub async fn open(state: &str) -> Result<Arc<dyn Store>> {
+    let address = Address::parse(state).map_err(|error| error.context("`--state`"))?;
+    let store: Arc<dyn Store> = match address.scheme.as_str() {
+        "file" => Arc::new(sqlite::Sqlite::open(Path::new(&address.path)).await?),
+        #[cfg(feature = "etcd")]
+        "etcd" => Arc::new(etcd::Etcd::open(&address).await?),
+        #[cfg(not(feature = "etcd"))]
+        "etcd" => return Err(Error::invalid("this Tranche was built without etcd. Build it with `--features etcd`")),
+        _ => return Err(Error::invalid("`--state` takes a folder or an etcd:// URL")),
+    };
+    store.check_format().await.map(|()| store)
 }
 
 impl Write {

@@ -2,7 +2,7 @@
 
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -19,6 +19,7 @@ const AFTER_ALL: char = char::MAX;
 pub struct Sqlite {
     folder: PathBuf,
     connection: Mutex<SqliteConnection>,
+    is_closed: AtomicBool,
 }
 
 fn unusable(folder: &Path) -> impl Fn(sqlx::Error) -> Error {
@@ -35,7 +36,7 @@ fn lock_file(folder: &Path, name: &str) -> Result<File> {
 }
 
 impl Sqlite {
-    pub async fn open(folder: &Path) -> Result<Arc<dyn Store>> {
+    pub async fn open(folder: &Path) -> Result<Self> {
         // SQLite does not wait for another process that is switching a new file to WAL.
         let opening = lock_file(folder, "open")?;
         opening.lock().map_err(|error| Error::file(format!("cannot lock {}", folder.display()), &error))?;
@@ -48,9 +49,7 @@ impl Sqlite {
         let mut connection = SqliteConnection::connect_with(&options).await.map_err(unusable(folder))?;
         let create = "CREATE TABLE IF NOT EXISTS records (key TEXT PRIMARY KEY, value BLOB NOT NULL)";
         sqlx::query(create).execute(&mut connection).await.map_err(unusable(folder))?;
-        let store: Arc<dyn Store> = Arc::new(Self { folder: folder.to_owned(), connection: Mutex::new(connection) });
-        store.check_format().await?;
-        Ok(store)
+        Ok(Self { folder: folder.to_owned(), connection: Mutex::new(connection), is_closed: false.into() })
     }
 
     async fn transact(&self, writes: &[Write]) -> sqlx::Result<()> {
@@ -85,6 +84,14 @@ impl Store for Sqlite {
 
     async fn write(&self, writes: &[Write]) -> Result<()> {
         self.transact(writes).await.map_err(unusable(&self.folder))
+    }
+
+    fn holds(&self) -> Result<()> {
+        if self.is_closed.load(Ordering::Relaxed) { Err(Error::passing("the state was closed")) } else { Ok(()) }
+    }
+
+    async fn close(&self) {
+        self.is_closed.store(true, Ordering::Relaxed);
     }
 
     async fn claim(&self, job: &str) -> Result<Option<Claim>> {

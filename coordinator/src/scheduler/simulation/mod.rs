@@ -10,7 +10,7 @@ use tranche_common::plan::{Draft, TablePlan, TableSpec, Target};
 use tranche_common::schema::TableName;
 use tranche_common::source::{Access, KeyColumn, SourceTable};
 use tranche_common::task::{Report, Step};
-use tranche_proto::{Job, Lease, Settings, State};
+use tranche_proto::{Job, JoinRequest, Lease, Settings, State};
 use world::{Attempt, World};
 
 use super::run::Work;
@@ -33,6 +33,10 @@ struct Simulation {
     echoes: Vec<(Lease, Report)>,
     granted: BTreeSet<u64>,
     trace: Vec<String>,
+}
+
+fn offer(worker: &str) -> JoinRequest {
+    JoinRequest { worker: worker.into(), slots: 2, ..JoinRequest::default() }
 }
 
 fn plan(name: &str, estimate: u64) -> TablePlan {
@@ -99,7 +103,7 @@ impl Simulation {
         if self.record().state != State::Succeeded {
             self.scheduler.start(Run::load(self.record(), &parts).unwrap());
         }
-        WORKERS.iter().for_each(|worker| self.scheduler.join(worker, 2));
+        WORKERS.iter().for_each(|worker| self.scheduler.join(offer(worker)));
     }
 
     /// False: the coordinator died with only some of its changes stored, and answered nobody.
@@ -179,7 +183,7 @@ impl Simulation {
                 let worker = WORKERS[self.random.usize(..WORKERS.len())];
                 self.attempts.retain(|attempt| attempt.worker != worker);
                 self.scheduler.leave(worker);
-                self.scheduler.join(worker, 2);
+                self.scheduler.join(offer(worker));
             }
             1..8 if !self.echoes.is_empty() => {
                 let (lease, report) = self.echoes.swap_remove(self.random.usize(..self.echoes.len()));

@@ -1,0 +1,89 @@
+//! The commands that call a coordinator.
+
+use std::path::Path;
+
+use serde_json::json;
+use tranche_common::{Error, Result};
+use tranche_proto::*;
+
+use crate::arguments::ClientCommand as Command;
+use crate::follow::{self, Start};
+use crate::session::Session;
+use crate::summary::{self, Exit};
+use crate::{jobs, show};
+
+/// A command with its files read.
+pub enum Order {
+    Follow(Start),
+    Start(Start),
+    Plan(Box<PlanRequest>),
+    Browse(BrowseRequest),
+    Runs(ListRunsRequest),
+    Status(String),
+    Watch(String),
+    Pause(String),
+    Cancel(CancelRunRequest),
+    Tune(TuneRunRequest),
+    Workers,
+}
+
+pub fn prepare(command: Command, is_remote: bool) -> Result<Order> {
+    let read = |path: &Path| jobs::settle(jobs::read(path)?, is_remote);
+    let submit = |request: SubmitRequest| Start::Submit(request.into());
+    Ok(match command {
+        Command::Submit { .. } | Command::Workers if !is_remote => {
+            return Err(Error::invalid(
+                "this command needs a cluster. Name it with `--coordinator` or TRANCHE_COORDINATOR",
+            ));
+        }
+        Command::Copy { copy, start } => {
+            let request = start.request(jobs::settle(copy.job()?, is_remote)?);
+            Order::Follow(submit(SubmitRequest { require_empty: true, ..request }))
+        }
+        Command::Run { job, start } => Order::Follow(submit(start.request(read(&job)?))),
+        Command::Submit { job, start } => Order::Start(submit(start.request(read(&job)?))),
+        Command::Resume { run } if is_remote => Order::Start(Start::Resume(run)),
+        Command::Resume { run } => Order::Follow(Start::Resume(run)),
+        Command::Plan { job } => Order::Plan(PlanRequest { job: Some(read(&job)?) }.into()),
+        Command::Ls { url } => Order::Browse(BrowseRequest { connection: Some(jobs::connection(&url, is_remote)?) }),
+        Command::Runs { limit } => Order::Runs(ListRunsRequest { page_size: limit, ..ListRunsRequest::default() }),
+        Command::Status { run } => Order::Status(run),
+        Command::Watch { run } => Order::Watch(run),
+        Command::Pause { run } => Order::Pause(run),
+        Command::Cancel { run } => Order::Cancel(CancelRunRequest { run }),
+        Command::Tune { run, parallel_copies, rows_per_second, bytes_per_second } => {
+            Order::Tune(TuneRunRequest { run, parallel_copies, rows_per_second, bytes_per_second })
+        }
+        Command::Workers => Order::Workers,
+    })
+}
+
+pub async fn execute(session: &mut Session, order: Order, json: bool) -> Result<Exit> {
+    let status = |run: Option<Run>| show::status(&run.unwrap_or_default(), json);
+    Ok(match order {
+        Order::Follow(start) => summary::conclude(&follow::to_the_end(session, start).await?, json),
+        Order::Watch(run) => summary::conclude(&follow::watch(session, &run).await?, json),
+        Order::Start(start) => {
+            let run = follow::start(session, start).await?;
+            summary::print(if json { json!({"run": run}).to_string() } else { run });
+            Exit::Done
+        }
+        Order::Plan(request) => show::plan(&session.call(async |mut to| to.plan(*request.clone()).await).await?, json),
+        Order::Browse(request) => {
+            show::entries(&session.call(async |mut to| to.browse(request.clone()).await).await?.entries, json)
+        }
+        Order::Runs(page) => {
+            show::runs(&session.call(async |mut to| to.list_runs(page.clone()).await).await?.runs, json)
+        }
+        Order::Status(run) => {
+            status(session.call(async |mut to| to.get_run(GetRunRequest { run: run.clone() }).await).await?.run)
+        }
+        Order::Pause(run) => status(Some(follow::pause(session, &run).await?)),
+        Order::Cancel(request) => status(session.call(async |mut to| to.cancel_run(request.clone()).await).await?.run),
+        Order::Tune(request) => status(session.call(async |mut to| to.tune_run(request.clone()).await).await?.run),
+        Order::Workers => show::workers(
+            &session.call(async |mut to| to.list_workers(ListWorkersRequest {}).await).await?.workers,
+            json,
+        ),
+    })
+}

@@ -1,0 +1,101 @@
+//! A command's line to its coordinator: a cluster's leader, or one inside this process.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use hyper_util::rt::TokioIo;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::transport::{Endpoint, Server};
+use tonic::{Response, Status};
+use tranche_common::{Error, ErrorKind, Result};
+use tranche_coordinator::Coordinator;
+use tranche_coordinator::store::{self, Store};
+use tranche_network::{Dialer, Line, is_unanswered};
+use tranche_proto::MAX_MESSAGE_BYTES;
+use tranche_proto::run_service_client::RunServiceClient;
+
+pub type Client = RunServiceClient<Line>;
+
+const PIPE_BYTES: usize = 256 << 10;
+/// Long enough for a failover, and short enough for a mistyped URL.
+const FIRST_PATIENCE: Duration = Duration::from_secs(15);
+const LATER_PATIENCE: Duration = Duration::from_secs(600);
+const SEARCH_INTERVAL: Duration = Duration::from_millis(250);
+
+enum Home {
+    Local(Arc<dyn Store>),
+    Cluster(Box<Dialer>, Vec<String>),
+}
+
+pub struct Session {
+    line: Line,
+    home: Home,
+}
+
+pub fn state_or_default(state: Option<String>) -> Result<String> {
+    let own = || Some(dirs::state_dir().or_else(dirs::data_local_dir)?.join("tranche").display().to_string());
+    state.or_else(own).ok_or_else(|| Error::invalid("this user has no home folder. Name a folder with `--state`"))
+}
+
+async fn find_leader(dialer: &Dialer, urls: &[String], patience: Duration) -> Result<Line> {
+    let (started, mut told) = (Instant::now(), None);
+    loop {
+        match dialer.leader(urls).await {
+            Ok((line, _)) => return Ok(line),
+            Err(error) if error.kind != ErrorKind::Passing => return Err(error),
+            Err(error) if started.elapsed() > patience => {
+                let advice =
+                    "Check `--coordinator`, that it has https:// for TLS, and that the coordinators are running";
+                return Err(error.context("no coordinator leads").advise(advice));
+            }
+            Err(error) => *told.get_or_insert_with(|| eprintln!("looking for the leader: {error}")),
+        }
+        tokio::time::sleep(SEARCH_INTERVAL).await;
+    }
+}
+
+impl Session {
+    /// The coordinator and its worker talk gRPC over memory.
+    pub async fn local(state: &str) -> Result<Self> {
+        let store = store::open(state).await?;
+        let (dial, incoming) = mpsc::unbounded_channel();
+        let incoming = UnboundedReceiverStream::new(incoming).map(Ok::<_, std::io::Error>);
+        tokio::spawn(
+            Server::builder().add_routes(Coordinator::start(store.clone()).routes()).serve_with_incoming(incoming),
+        );
+        let connector = tower::service_fn(move |_| {
+            let (near, far) = tokio::io::duplex(PIPE_BYTES);
+            std::future::ready(dial.send(far).map(|()| TokioIo::new(near)).map_err(|_| "the coordinator has stopped"))
+        });
+        let line =
+            Dialer::default().over(Endpoint::from_static("http://in-memory").connect_with_connector_lazy(connector));
+        tokio::spawn(tranche_worker::work_locally(line.clone()));
+        Ok(Self { line, home: Home::Local(store) })
+    }
+
+    pub async fn remote(dialer: Dialer, urls: Vec<String>) -> Result<Self> {
+        Ok(Self { line: find_leader(&dialer, &urls, FIRST_PATIENCE).await?, home: Home::Cluster(dialer.into(), urls) })
+    }
+
+    /// If the leader changes, the call is made again, so it must be safe to repeat.
+    pub async fn call<T>(&mut self, mut call: impl AsyncFnMut(Client) -> Result<Response<T>, Status>) -> Result<T> {
+        loop {
+            match (call(Client::new(self.line.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)).await, &self.home)
+            {
+                (Err(status), Home::Cluster(dialer, urls)) if is_unanswered(&status) => {
+                    tokio::time::sleep(SEARCH_INTERVAL).await;
+                    self.line = find_leader(dialer, urls, LATER_PATIENCE).await?;
+                }
+                (answer, _) => return Ok(answer?.into_inner()),
+            }
+        }
+    }
+
+    pub async fn close(self) {
+        if let Home::Local(store) = self.home {
+            store.close().await;
+        }
+    }
+}

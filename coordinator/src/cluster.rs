@@ -1,0 +1,146 @@
+//! One of several coordinators: it stands by, leads for a term, and stands by again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use axum::extract::Request;
+use tokio::sync::watch;
+use tonic::service::Routes;
+use tonic::{Response, Status};
+use tower::ServiceExt;
+use tranche_common::{Error, ErrorKind, Result};
+use tranche_network::Listener;
+use tranche_proto::leader_service_server::{LeaderService, LeaderServiceServer};
+use tranche_proto::{DESCRIPTORS, GetLeaderRequest, GetLeaderResponse};
+
+use crate::store::{self, Store, Write};
+use crate::{Coordinator, Seal};
+
+/// The name of the claim, and the key of the leader's URL.
+const LEADER: &str = "leader";
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+const REST: Duration = Duration::from_secs(1);
+
+pub struct Member {
+    pub state: String,
+    pub seal: Arc<Seal>,
+    /// Replaces the key that the state was sealed with.
+    pub is_new_key: bool,
+    pub keep_runs: usize,
+}
+
+#[derive(Clone, Default)]
+struct Standing {
+    term: Option<(Coordinator, Routes)>,
+    leader_url: String,
+}
+
+struct Front(watch::Receiver<Standing>);
+
+#[async_trait]
+impl LeaderService for Front {
+    async fn get_leader(&self, _: tonic::Request<GetLeaderRequest>) -> Result<Response<GetLeaderResponse>, Status> {
+        let standing = self.0.borrow();
+        let leads = standing.term.as_ref().is_some_and(|(coordinator, _)| !coordinator.is_over());
+        Ok(Response::new(GetLeaderResponse { leads, url: standing.leader_url.clone() }))
+    }
+}
+
+pub fn not_leading() -> Status {
+    Status::unavailable("this coordinator does not lead. LeaderService/GetLeader says which one does")
+}
+
+fn routes(standing: watch::Receiver<Standing>) -> Result<Routes> {
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let broken = |error: tonic_reflection::server::Error| Error::failed(error.to_string());
+    let own = Routes::new(LeaderServiceServer::new(Front(standing.clone())))
+        .add_service(reflection().build_v1().map_err(broken)?)
+        .add_service(reflection().build_v1alpha().map_err(broken)?);
+    let to_the_term = move |request: Request| {
+        let term = standing.borrow().term.clone();
+        async move {
+            let Some((coordinator, routes)) = term else { return not_leading().into_http() };
+            let Ok(response) = routes.oneshot(request).await;
+            if coordinator.is_over() { not_leading().into_http() } else { response }
+        }
+    };
+    Ok(own.into_axum_router().fallback(to_the_term).into())
+}
+
+impl Member {
+    /// Serves until `stop`, and then hands over at once.
+    pub async fn serve(mut self, listener: Listener, stop: impl Future<Output = ()>) -> Result<()> {
+        let (standing, watched) = watch::channel(Standing::default());
+        let (url, mut store) = (listener.url.clone(), None);
+        tracing::info!("listening on {url}");
+        let outcome = tokio::select! {
+            served = listener.serve(routes(watched)?) => served,
+            error = self.terms(&url, &standing, &mut store) => Err(error),
+            () = stop => Ok(()),
+        };
+        if let Some(store) = store {
+            store.close().await;
+        }
+        outcome
+    }
+
+    /// Ends only on a fault that waiting would not mend.
+    async fn terms(
+        &mut self,
+        url: &str,
+        standing: &watch::Sender<Standing>,
+        open: &mut Option<Arc<dyn Store>>,
+    ) -> Error {
+        loop {
+            let opened = async {
+                let store = open.insert(store::open(&self.state).await?).clone();
+                self.seal.check(&*store, self.is_new_key).await.map(|()| store)
+            };
+            let outcome = match opened.await {
+                Ok(store) => {
+                    self.is_new_key = false;
+                    self.term(store, url, standing).await
+                }
+                Err(error) if error.kind != ErrorKind::Passing => return error,
+                Err(error) => Err(error),
+            };
+            outcome.unwrap_or_else(|error| tracing::warn!("not leading: {error}"));
+            standing.send_modify(|standing| standing.term = None);
+            if let Some(store) = open.take() {
+                store.close().await;
+            }
+            tokio::time::sleep(REST).await;
+        }
+    }
+
+    async fn term(&self, store: Arc<dyn Store>, url: &str, standing: &watch::Sender<Standing>) -> Result<()> {
+        let _claim = loop {
+            if let Some(claim) = store.claim(LEADER).await? {
+                break claim;
+            }
+            let leader_url: String = store.read(LEADER).await?.unwrap_or_default();
+            if standing.send_replace(Standing { term: None, leader_url: leader_url.clone() }).leader_url != leader_url {
+                tracing::info!("standing by for {leader_url}");
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        };
+        store.write(&[Write::json(LEADER.into(), &url)]).await?;
+        let coordinator = Coordinator::new(store, Some(self.seal.clone()), self.keep_runs);
+        coordinator.take_over().await?;
+        coordinator.actor.tell(|desk| desk.scheduler.gathers_since = Some(desk.scheduler.now));
+        let term = Some((coordinator.clone(), coordinator.routes()));
+        standing.send_replace(Standing { term, leader_url: url.to_owned() });
+        tracing::info!("leading");
+        let mut stops = coordinator.actor.stops.clone();
+        while stops.changed().await.is_ok() {
+            coordinator.prune().await?;
+            tokio::time::sleep(REST).await;
+        }
+        Err(coordinator.actor.fault())
+    }
+}

@@ -1,0 +1,125 @@
+//! Dials the other parts of a cluster, and finds its leader.
+
+use std::time::Duration;
+
+use futures::future::select_ok;
+use tokio::time::timeout;
+use tonic::metadata::AsciiMetadataValue;
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use tonic::{Code, Request, Status};
+use tranche_common::{Error, ErrorKind, Result};
+use tranche_proto::GetLeaderRequest;
+use tranche_proto::leader_service_client::LeaderServiceClient;
+
+use crate::root_cause;
+
+/// A frozen peer is given up after the two together.
+const PING_INTERVAL: Duration = Duration::from_secs(2);
+const PING_PATIENCE: Duration = Duration::from_secs(5);
+const PROBE_PATIENCE: Duration = Duration::from_secs(2);
+
+pub type Line = InterceptedService<Channel, Bearer>;
+
+#[derive(Clone, Default)]
+pub struct Bearer(Option<AsciiMetadataValue>);
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        self.0.iter().for_each(|value| _ = request.metadata_mut().insert("authorization", value.clone()));
+        Ok(request)
+    }
+}
+
+/// The call met no leader, so it may be made again on another line.
+pub fn is_unanswered(status: &Status) -> bool {
+    status.details().is_empty()
+        && matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal)
+}
+
+#[derive(Clone, Default)]
+pub struct Dialer {
+    bearer: Bearer,
+    tls: ClientTlsConfig,
+    has_authority: bool,
+}
+
+impl Dialer {
+    pub fn new(token: Option<&str>, authority: Option<Certificate>, identity: Option<Identity>) -> Result<Self> {
+        let header = token.map(|token| format!("Bearer {}", token.trim()).parse::<AsciiMetadataValue>()).transpose();
+        let mut header = header.map_err(|_| Error::invalid("the token must be one line of ASCII"))?;
+        header.iter_mut().for_each(|header| header.set_sensitive(true));
+        let (has_authority, tls) = (authority.is_some(), ClientTlsConfig::new());
+        let tls = if has_authority { tls.ca_certificates(authority) } else { tls.with_native_roots() };
+        let tls = identity.into_iter().fold(tls, ClientTlsConfig::identity);
+        Ok(Self { bearer: Bearer(header), tls, has_authority })
+    }
+
+    pub fn over(&self, channel: Channel) -> Line {
+        InterceptedService::new(channel, self.bearer.clone())
+    }
+
+    /// Connects on first use. A URL with no scheme has TLS if an authority was given.
+    pub fn line(&self, url: &str) -> Result<Line> {
+        let scheme = if self.has_authority { "https" } else { "http" };
+        let url = if url.contains("://") { url.to_owned() } else { format!("{scheme}://{url}") };
+        let wrong = || Error::invalid("a coordinator or worker is given as http://HOST:PORT or https://HOST:PORT");
+        let mut endpoint = Endpoint::from_shared(url.clone()).ok().filter(|_| !url.contains('@')).ok_or_else(wrong)?;
+        match endpoint.uri().scheme_str() {
+            Some("http") if self.has_authority => {
+                return Err(Error::invalid(format!("{url} has no TLS, although --ca asks for it. Use https://")));
+            }
+            Some("http") => {}
+            Some("https") => {
+                let unusable = |error| Error::invalid(format!("cannot use the certificates: {}", root_cause(&error)));
+                endpoint = endpoint.tls_config(self.tls.clone()).map_err(unusable)?;
+            }
+            _ => return Err(wrong()),
+        }
+        let endpoint = endpoint
+            .connect_timeout(PING_PATIENCE)
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(PING_PATIENCE)
+            .keep_alive_while_idle(true);
+        Ok(self.over(endpoint.connect_lazy()))
+    }
+
+    /// Gives the leader's line, or the URL that a standby knows it by.
+    async fn probe(&self, url: &str) -> Result<Result<Line, String>> {
+        let line = self.line(url)?;
+        let answer =
+            timeout(PROBE_PATIENCE, LeaderServiceClient::new(line.clone()).get_leader(GetLeaderRequest {})).await;
+        match answer.map_err(|_| Error::passing(format!("{url} does not answer")))? {
+            Ok(answer) if answer.get_ref().leads => Ok(Ok(line)),
+            Ok(answer) => Ok(Err(answer.into_inner().url)),
+            Err(status) if is_unanswered(&status) => Err(match root_cause(&status) {
+                cause if cause.contains("certificate") => {
+                    Error::denied(format!("TLS with {url} failed: {cause}")).advise("`--ca` names its authority")
+                }
+                cause => Error::passing(format!("{url}: {cause}")),
+            }),
+            Err(status) => Err(Error::from(status).context(url)),
+        }
+    }
+
+    /// Asks all at once, so that a frozen one delays nothing. Gives the leader's URL too.
+    pub async fn leader(&self, urls: &[String]) -> Result<(Line, String)> {
+        let refusal = std::sync::OnceLock::new();
+        let ask = async |url: &String| {
+            let other = match self.probe(url).await? {
+                Ok(line) => return Ok((line, url.clone())),
+                Err(other) => other,
+            };
+            let leaderless = Error::passing(format!("{url} is a standby, and reaches no leader"));
+            self.probe(&other).await.ok().and_then(Result::ok).map(|line| (line, other)).ok_or(leaderless)
+        };
+        let keep_refusal = |error: &Error| _ = (error.kind != ErrorKind::Passing).then(|| refusal.set(error.clone()));
+        let asked: Vec<_> =
+            urls.iter().map(|url| Box::pin(async { ask(url).await.inspect_err(keep_refusal) })).collect();
+        if asked.is_empty() {
+            return Err(Error::invalid("`--coordinator` names no URL"));
+        }
+        select_ok(asked).await.map(|(found, _)| found).map_err(|last| refusal.get().cloned().unwrap_or(last))
+    }
+}

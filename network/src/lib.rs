@@ -1,0 +1,28 @@
+//! How the parts of a cluster listen, dial and prove who they are.
+
+mod credentials;
+mod dial;
+pub mod flight;
+mod listen;
+
+use std::path::Path;
+
+pub use credentials::Credentials;
+pub use dial::{Dialer, Line, is_unanswered};
+pub use listen::{Listener, Listening};
+use tonic::transport::Identity;
+use tranche_common::{Error, Result};
+
+/// A file that a flag names.
+pub fn read_file(path: &Path) -> Result<String> {
+    std::fs::read_to_string(path).map_err(|error| Error::invalid(format!("cannot read {}: {error}", path.display())))
+}
+
+pub fn read_identity(certificate: &Path, key: &Path) -> Result<Identity> {
+    Ok(Identity::from_pem(read_file(certificate)?, read_file(key)?))
+}
+
+/// A transport error says what is wrong only in its innermost cause.
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+}

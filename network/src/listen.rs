@@ -1,0 +1,91 @@
+//! One port, behind TLS and credentials.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::Request;
+use axum::middleware::{Next, from_fn};
+use tonic::service::Routes;
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
+use tranche_common::{Error, Result};
+
+use crate::{Credentials, root_cause};
+
+/// How a port is to be opened.
+pub struct Listening {
+    pub address: SocketAddr,
+    pub advertise: Option<String>,
+    pub identity: Option<Identity>,
+    pub client_authority: Option<Certificate>,
+    pub credentials: Option<Credentials>,
+    pub insecure: bool,
+}
+
+pub struct Listener {
+    /// Where others reach it.
+    pub url: String,
+    server: Server,
+    incoming: TcpIncoming,
+    credentials: Option<Credentials>,
+}
+
+impl Listening {
+    /// `host` is advertised for an address that stands for every interface.
+    pub fn bind(self, host: &str) -> Result<Listener> {
+        let Self { address, advertise, identity, client_authority, credentials, insecure } = self;
+        if !(address.ip().is_loopback() || insecure || identity.is_some() && credentials.is_some()) {
+            return Err(Error::invalid(format!(
+                "anyone who reaches {address} could read and write through the workers"
+            ))
+            .advise("Give --tls-cert, --tls-key and --credentials, or listen on loopback, or say --insecure"));
+        }
+        if credentials.as_ref().is_some_and(Credentials::names_certificates) != client_authority.is_some() {
+            return Err(Error::invalid("--client-ca and `certificate` lines in --credentials need each other"));
+        }
+        let scheme = if identity.is_some() { "https" } else { "http" };
+        let mut server = Server::builder()
+            .http2_keepalive_interval(Some(Duration::from_secs(5)))
+            .http2_keepalive_timeout(Some(Duration::from_secs(20)))
+            .initial_stream_window_size(4 << 20)
+            .initial_connection_window_size(64 << 20);
+        if let Some(identity) = identity {
+            let tls = ServerTlsConfig::new().identity(identity).client_auth_optional(true);
+            let tls = client_authority.into_iter().fold(tls, ServerTlsConfig::client_ca_root);
+            server = server.tls_config(tls.timeout(Duration::from_secs(10))).map_err(|error| {
+                Error::invalid(format!("cannot use the certificates: {}", root_cause(&error)))
+                    .advise("--tls-cert, --tls-key and --client-ca take PEM files")
+            })?;
+        }
+        let taken = |error| Error::failed(format!("cannot listen on {address}: {error}"));
+        let incoming = TcpIncoming::bind(address).map_err(taken)?.with_nodelay(Some(true));
+        let url = match (advertise, incoming.local_addr().map_err(taken)?) {
+            (Some(url), _) if url.contains("://") => url,
+            (Some(address), _) => format!("{scheme}://{address}"),
+            (None, bound) if bound.ip().is_unspecified() => format!("{scheme}://{host}:{}", bound.port()),
+            (None, bound) => format!("{scheme}://{bound}"),
+        };
+        Ok(Listener { url, server, incoming, credentials })
+    }
+}
+
+impl Listener {
+    /// Adds the health service, which tells only that the process answers.
+    pub async fn serve(mut self, routes: Routes) -> Result<()> {
+        let (_reporter, health) = tonic_health::server::health_reporter();
+        let credentials = Arc::new(self.credentials);
+        let gate = from_fn(move |request: Request, next: Next| {
+            let refusal = credentials.iter().find_map(|credentials| credentials.admit(&request).err());
+            async move {
+                match refusal {
+                    Some(status) => status.into_http(),
+                    None => next.run(request).await,
+                }
+            }
+        });
+        let routes = Routes::from(routes.add_service(health).into_axum_router().layer(gate));
+        let served = self.server.add_routes(routes).serve_with_incoming(self.incoming).await;
+        served.map_err(|error| Error::failed(format!("cannot serve {}: {}", self.url, root_cause(&error))))
+    }
+}

@@ -1,0 +1,57 @@
+//! Databases behind an OpenSSH server.
+
+use std::path::Path;
+use std::process::Command;
+
+use super::{keyless, paced};
+use crate::rig::{Process, Server, certificate, free_port, wait_for_port, words};
+
+fn sshd(folder: &Path, port: u16) -> Process {
+    let folder = folder.display();
+    let line = format!(
+        "-D -e -f /dev/null -h {folder}/host -o ListenAddress=127.0.0.1:{port} -o AuthorizedKeysFile={folder}/id.pub \
+         -o StrictModes=no -o PidFile=none -o PasswordAuthentication=no -o KbdInteractiveAuthentication=no"
+    );
+    let server = Process::of(Command::new("/usr/sbin/sshd").args(words(&line)));
+    wait_for_port(port);
+    server
+}
+
+on!(a_bastion_is_checked_and_reconnected_to: Postgres15, MariaDb);
+fn a_bastion_is_checked_and_reconnected_to(server: Server) {
+    let rig = keyless(server, Server::Files, 3000);
+    let (folder, port) = (rig.folder.path(), free_port());
+    for key in ["host", "id"] {
+        let made =
+            Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f", key]).current_dir(folder).status();
+        assert!(made.unwrap().success());
+    }
+    let trust = |key: &str| {
+        let key = std::fs::read_to_string(folder.join(key)).unwrap();
+        std::fs::write(folder.join("known hosts"), format!("[127.0.0.1]:{port} {key}")).unwrap();
+    };
+    let tls = if server.is_mysql() { "ssl-mode=VERIFY_IDENTITY&ssl-ca" } else { "sslmode=verify-full&sslrootcert" };
+    let (url, ssh) = (format!("{}?{tls}={}", rig.source.url, certificate("ca.pem")), format!("127.0.0.1:{port}"));
+    let job = format!(
+        "{{connections: {{far: {{url: '{url}', ssh: {{host: '{ssh}', identityFile: id, knownHosts: known hosts}}}}}}, \
+         source: far, sink: {}, {}}}",
+        rig.sink.url,
+        paced(1000).replace(", retry: {interval: 50ms}", "")
+    );
+    std::fs::write(folder.join("job.yaml"), job).unwrap();
+    let bastion = sshd(folder, port);
+    trust("id.pub");
+    rig.run().exited(1, &["Host key verification failed"]);
+    trust("host.pub");
+    let process = rig.start();
+    rig.wait_for_rows(1);
+    assert!(bastion.stderr().contains("Accepted publickey"));
+    // Its sessions are its children.
+    assert!(Command::new("pkill").args(["-P", &bastion.id().to_string()]).status().unwrap().success());
+    drop(bastion);
+    rig.source.cut_connections();
+    let bastion = sshd(folder, port);
+    process.wait().succeeded();
+    assert!(bastion.stderr().contains("Accepted publickey"));
+    rig.assert_copied("t");
+}

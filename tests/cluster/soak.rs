@@ -1,0 +1,207 @@
+//! Two runs, into files and into a table with no key, under one fault after another. `tests/soak` runs a long one.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use tempfile::TempDir;
+
+use super::root;
+use crate::rig::{Cluster, End, Etcd, Process, Rig, Server, free_port, wait_until};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    KillWorker,
+    DrainWorker,
+    FreezeWorker,
+    KillLeader,
+    FreezeLeader,
+    KillEtcdMember,
+    CutConnections,
+    RestartSource,
+    RestartSink,
+}
+use Fault::*;
+
+const FAULTS: [Fault; 9] = [
+    KillWorker,
+    DrainWorker,
+    FreezeWorker,
+    KillLeader,
+    FreezeLeader,
+    KillEtcdMember,
+    CutConnections,
+    RestartSource,
+    RestartSink,
+];
+const RANGE_ROWS: u64 = 200;
+const SLOTS: u64 = 3;
+const ROWS_PER_SECOND: u64 = 300;
+/// Enough to keep the runs going through any fault.
+const ROWS_PER_FAULT: u64 = 12 * ROWS_PER_SECOND;
+const PAST_A_LEASE: Duration = Duration::from_secs(12);
+
+/// A server that can be restarted without troubling the other tests.
+struct Database {
+    name: &'static str,
+    port: u16,
+    folder: TempDir,
+}
+
+impl Database {
+    fn new(name: &'static str) -> Self {
+        let database = Self { name, port: free_port(), folder: TempDir::new().unwrap() };
+        database.start();
+        database
+    }
+
+    fn script(&self, arguments: &[&str]) {
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/servers");
+        assert!(Command::new(script).args(arguments).arg(self.folder.path()).status().unwrap().success());
+    }
+
+    fn start(&self) {
+        self.script(&["start", self.name, &self.port.to_string()]);
+    }
+
+    fn restart(&self) {
+        self.script(&["kill"]);
+        self.start();
+    }
+}
+
+impl Drop for Database {
+    fn drop(&mut self) {
+        self.script(&["kill"]);
+    }
+}
+
+struct Soak {
+    random: Rng,
+    workers: [Process; 2],
+    cluster: Cluster,
+    etcd: Etcd,
+    runs: [String; 2],
+    /// Into files, and into a table.
+    rigs: [Rig; 2],
+    source: Database,
+    sink: Database,
+    /// By the sources' own counters, which a restart empties.
+    read_before: u64,
+}
+
+impl Soak {
+    fn new(seed: u64, rows: u64) -> Self {
+        let (source, sink, etcd) = (Database::new("mariadb"), Database::new("postgres15"), Etcd::new(3));
+        let rigs = [End::new(Server::Files), End::at(Server::Postgres15, sink.port)].map(|sink| Rig {
+            source: End::at(Server::MariaDb, source.port),
+            sink,
+            folder: TempDir::new().unwrap(),
+        });
+        rigs[1].sink.sql("CREATE TABLE t (id integer, note varchar(40))");
+        let cluster = Cluster::on(&etcd, rigs[0].folder.path(), 2);
+        let workers = [(); 2].map(|()| cluster.worker(&root(&rigs[0])));
+        let runs = [(&rigs[0], "insert"), (&rigs[1], "insert_direct")].map(|(rig, mode)| {
+            rig.source.fill("t", rows);
+            rig.job(&format!(
+                "mode: {mode}, parallelCopies: {SLOTS}, rangeRows: {RANGE_ROWS}, batchRows: 50, \
+                 limits: {{rowsPerSecond: {ROWS_PER_SECOND}}}, retry: {{interval: 100ms}}"
+            ));
+            cluster.submit(rig.folder.path().join("job.yaml").to_str().unwrap())
+        });
+        Self { random: Rng::with_seed(seed), workers, cluster, etcd, runs, rigs, source, sink, read_before: 0 }
+    }
+
+    fn read(&self) -> u64 {
+        self.read_before + self.rigs.iter().map(|rig| rig.source.rows_read("t")).sum::<u64>()
+    }
+
+    fn wait_for_progress(&self) {
+        for run in &self.runs {
+            let before = self.cluster.written(run);
+            wait_until("the run moves on", || {
+                let status = self.cluster.status(run);
+                assert_eq!(status["state"], "running", "{status}");
+                status["rowsWritten"].as_u64() > Some(before)
+            });
+        }
+    }
+
+    /// Gives the time from the fault until both runs had moved on.
+    fn inflict(&mut self, fault: Fault) -> Duration {
+        let (worker, leader, started) = (self.random.usize(..2), self.cluster.leader(), Instant::now());
+        match fault {
+            KillWorker | DrainWorker => {
+                self.workers[worker].signal(if fault == KillWorker { "KILL" } else { "TERM" });
+                self.workers[worker] = {
+                    wait_until("the worker ends", || !self.workers[worker].is_running());
+                    self.cluster.worker(&root(&self.rigs[0]))
+                };
+            }
+            FreezeWorker => {
+                self.workers[worker].signal("STOP");
+                std::thread::sleep(PAST_A_LEASE);
+                self.wait_for_progress();
+                self.workers[worker].signal("CONT");
+            }
+            KillLeader => self.cluster.coordinators[leader].signal("KILL"),
+            FreezeLeader => self.cluster.coordinators[leader].signal("STOP"),
+            KillEtcdMember => {
+                let member = self.random.usize(..3);
+                self.etcd.members[member].signal("KILL");
+                self.wait_for_progress();
+                self.etcd.members[member] = self.etcd.start(member);
+                wait_until("the member is back", || self.etcd.members[member].stderr().contains("ready to serve"));
+            }
+            CutConnections => _ = [&self.rigs[worker].source, &self.rigs[1].sink].map(End::cut_connections),
+            RestartSource => {
+                self.read_before = self.read();
+                self.source.restart();
+            }
+            RestartSink => self.sink.restart(),
+        }
+        self.wait_for_progress();
+        let took = started.elapsed();
+        match fault {
+            KillLeader => self.cluster.coordinators[leader] = self.cluster.coordinator(leader),
+            FreezeLeader => self.cluster.coordinators[leader].signal("CONT"),
+            _ => {}
+        }
+        took
+    }
+}
+
+#[test]
+fn no_row_is_lost_or_doubled_whatever_fails() {
+    let setting = |name: &str, default| std::env::var(name).map_or(default, |text| text.parse::<u64>().unwrap());
+    let (seed, count) = (setting("TRANCHE_SEED", 1), setting("TRANCHE_FAULTS", FAULTS.len() as u64));
+    let rows = (count + 3) * ROWS_PER_FAULT;
+    let (mut soak, mut faults, mut slowest) = (Soak::new(seed, rows), FAULTS, Duration::ZERO);
+    soak.wait_for_progress();
+    for turn in 0..count as usize {
+        if turn % faults.len() == 0 {
+            soak.random.shuffle(&mut faults);
+        }
+        std::thread::sleep(Duration::from_millis(soak.random.u64(..500)));
+        let fault = faults[turn % faults.len()];
+        let took = soak.inflict(fault);
+        println!("fault {}: {fault:?}, moving again after {took:.1?}", turn + 1);
+        if matches!(fault, KillLeader | FreezeLeader) {
+            slowest = slowest.max(took);
+        }
+    }
+    for run in &soak.runs {
+        soak.cluster.tranche(&format!("tune {run} --rows-per-second 0")).succeeded();
+        let mut watch = soak.cluster.start(&format!("watch {run}"));
+        while watch.is_running() {
+            let before = soak.cluster.written(run);
+            wait_until("the run moves on", || !watch.is_running() || soak.cluster.written(run) > before);
+        }
+        assert_eq!(watch.wait().succeeded()["rowsWritten"], rows);
+    }
+    // Cutting the ranges reads a little too.
+    let (again, in_flight) = (soak.read().saturating_sub(2 * rows), 2 * SLOTS * 2 * RANGE_ROWS);
+    soak.rigs.iter().for_each(|rig| rig.assert_copied("t"));
+    println!("seed {seed}: {count} faults, 2 x {rows} rows, {again} read again, slowest failover {slowest:.1?}");
+    assert!(again <= count * in_flight + rows / 10);
+}

@@ -1,0 +1,132 @@
+//! A worker's Flight port. A caller is left waiting here until the task that was granted for it takes it up.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use arrow_array::RecordBatch;
+use arrow_flight::encode::FlightDataEncoderBuilder;
+use arrow_flight::error::FlightError;
+use arrow_flight::{FlightData, PutResult, Ticket};
+use async_trait::async_trait;
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::sync::{Notify, mpsc, watch};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::{Status, Streaming};
+use tranche_common::range::Progress;
+use tranche_common::source::Source;
+use tranche_common::task::CopyRange;
+use tranche_common::{Error, Result};
+use tranche_network::flight::{Flight, Stream};
+use tranche_proto::RedeemRequest;
+
+use crate::bad_rows::BadRows;
+use crate::copy;
+use crate::link::Client;
+
+pub struct Lobby<T> {
+    waiting: Mutex<HashMap<String, T>>,
+    arrivals: Notify,
+}
+
+impl<T> Default for Lobby<T> {
+    fn default() -> Self {
+        Self { waiting: Mutex::default(), arrivals: Notify::new() }
+    }
+}
+
+/// The caller leaves the lobby when this is dropped.
+struct Stay<T>(Arc<Lobby<T>>, String);
+
+impl<T> Drop for Stay<T> {
+    fn drop(&mut self) {
+        self.0.remove(&self.1);
+    }
+}
+
+impl<T> Lobby<T> {
+    fn enter(self: &Arc<Self>, name: String, caller: T) -> Stay<T> {
+        self.waiting.lock().unwrap_or_else(PoisonError::into_inner).insert(name.clone(), caller);
+        self.arrivals.notify_waiters();
+        Stay(self.clone(), name)
+    }
+
+    fn remove(&self, name: &str) -> Option<T> {
+        self.waiting.lock().unwrap_or_else(PoisonError::into_inner).remove(name)
+    }
+
+    pub async fn take(&self, name: &str) -> T {
+        loop {
+            let arrival = self.arrivals.notified();
+            if let Some(caller) = self.remove(name) {
+                return caller;
+            }
+            arrival.await;
+        }
+    }
+}
+
+/// A reading worker's stream, and the way back to it.
+pub type Sender = (Streaming<FlightData>, mpsc::Sender<PutResult>);
+
+#[derive(Default)]
+pub struct Callers {
+    pub senders: Arc<Lobby<Sender>>,
+    pub clients: Arc<Lobby<mpsc::Sender<Result<RecordBatch>>>>,
+    /// The leader, and this worker's id there.
+    pub coordinator: watch::Sender<Option<(Client, String)>>,
+}
+
+pub struct Port(pub Arc<Callers>);
+
+/// The stream, which keeps `kept` for as long as it lasts.
+fn keeping<T>(items: mpsc::Receiver<T>, kept: impl Send) -> impl futures::Stream<Item = T> {
+    ReceiverStream::new(items).inspect(move |_| _ = &kept)
+}
+
+#[async_trait]
+impl Flight for Port {
+    async fn put(&self, mut data: Streaming<FlightData>) -> Result<Stream<PutResult>, Status> {
+        let descriptor = data.message().await?.and_then(|first| first.flight_descriptor).unwrap_or_default();
+        let (reply, replies) = mpsc::channel(1);
+        let stay = self.0.senders.enter(descriptor.path.join("/"), (data, reply));
+        Ok(keeping(replies, stay).map(Ok).boxed())
+    }
+
+    async fn get(&self, ticket: Ticket) -> Result<Stream<FlightData>, Status> {
+        let joined = self.0.coordinator.borrow().clone();
+        let (mut coordinator, worker) =
+            joined.ok_or_else(|| Status::unavailable("this worker has not joined a leader"))?;
+        let (client, (sender, batches)) = (uuid::Uuid::new_v4().to_string(), mpsc::channel(1));
+        let stay = self.0.clients.enter(client.clone(), sender.clone());
+        let request = RedeemRequest { worker, ticket: String::from_utf8_lossy(&ticket.ticket).into(), client };
+        // Only the coordinator knows how the task ended, and a stream that was cut short must not look whole.
+        let redeeming = AbortOnDropHandle::new(tokio::spawn(async move {
+            let _stay = stay;
+            if let Err(status) = coordinator.redeem(request).await {
+                let _ = sender.send(Err(status.into())).await;
+            }
+        }));
+        let mut batches = keeping(batches, redeeming).boxed();
+        let first = batches.next().await.transpose()?;
+        let batches =
+            stream::iter(first.map(Ok)).chain(batches).map_err(|error| FlightError::from(Status::from(error)));
+        Ok(FlightDataEncoderBuilder::new().build(batches).map_err(Status::from).boxed())
+    }
+}
+
+/// Sends a range to a client. The first batch is empty, and shows the columns.
+pub async fn serve(source: Arc<dyn Source>, range: CopyRange, client: mpsc::Sender<Result<RecordBatch>>) -> Result<()> {
+    let (schema, mut bad_rows) = (range.plan.target.schema(), BadRows::open(&range, &Progress::default()).await?);
+    let send = async |rows| client.send(Ok(rows)).await.map_err(|_| Error::failed("the client has gone"));
+    send(RecordBatch::new_empty(schema.clone())).await?;
+    let (sender, mut batches) = mpsc::channel(1);
+    let reader = AbortOnDropHandle::new(tokio::spawn(copy::read(source, range, Progress::default(), sender)));
+    while let Some(batch) = batches.recv().await {
+        if !batch.misfits.is_empty() {
+            bad_rows.misfit(&batch.rows, &batch.misfits[..1]).await?;
+        }
+        send(RecordBatch::try_new(schema.clone(), batch.rows.columns()[..schema.fields().len()].to_vec())?).await?;
+    }
+    reader.await?.map(drop)
+}

@@ -1,0 +1,93 @@
+//! A copy in two halves: the reading worker dials the writing one, is told where to start, and streams its batches.
+//! Both work under one lease, and once the start is told, only the writer reports.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow_flight::flight_service_client::FlightServiceClient;
+use arrow_flight::utils::{batches_to_flight_data, flight_data_to_arrow_batch};
+use arrow_flight::{FlightData, FlightDescriptor, PutResult};
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::task::AbortOnDropHandle;
+use tranche_common::batch::{Batch, Misfit, schema_of};
+use tranche_common::range::{Ending, Key, Progress};
+use tranche_common::source::Source;
+use tranche_common::task::CopyRange;
+use tranche_common::{Error, Result};
+use tranche_network::{is_unanswered, root_cause};
+use tranche_proto::Lease;
+
+use crate::link::Link;
+use crate::{Worker, copy};
+
+/// As much as Arrow's offsets can address.
+pub const MAX_BATCH_BYTES: usize = i32::MAX as usize;
+
+/// Travels beside each message.
+#[derive(Serialize, Deserialize)]
+enum Note {
+    Rows { misfits: Vec<Misfit>, cursor: Option<Key>, bytes: u64, fingerprint: u64 },
+    End(Result<Option<Ending>>),
+}
+
+fn path(lease: &Lease) -> Vec<String> {
+    vec![lease.run.clone(), lease.epoch.to_string()]
+}
+
+fn encode(Batch { rows, misfits, cursor, bytes, fingerprint }: Batch) -> Result<FlightData> {
+    // The writer knows the schema from its own task.
+    let data = batches_to_flight_data(&rows.schema(), [&rows])?.pop().unwrap_or_default();
+    Ok(data.with_app_metadata(serde_json::to_vec(&Note::Rows { misfits, cursor, bytes, fingerprint })?))
+}
+
+pub async fn send(worker: &Worker, link: &Link, source: Arc<dyn Source>, range: CopyRange, url: &str) -> Result<()> {
+    let unreachable = |status: tonic::Status| {
+        let error = if is_unanswered(&status) { Error::passing(root_cause(&status)) } else { Error::from(status) };
+        error.context(format!("cannot reach the writing worker at {url}"))
+    };
+    let (out, messages) = mpsc::channel(1);
+    let _ = out.send(FlightData::new().with_descriptor(FlightDescriptor::new_path(path(&link.lease)))).await;
+    let mut client = FlightServiceClient::new(worker.profile.dialer.line(url)?);
+    let mut replies = client.do_put(ReceiverStream::new(messages)).await.map_err(unreachable)?.into_inner();
+    let start =
+        replies.message().await.map_err(unreachable)?.ok_or_else(|| Error::passing("the writing worker hung up"))?;
+    let (sender, mut batches) = mpsc::channel(1);
+    let reading = copy::read(source, range.clone(), serde_json::from_slice(&start.app_metadata)?, sender);
+    let reader = AbortOnDropHandle::new(tokio::spawn(copy::until_leaving(&range, link, reading)));
+    let forward = async {
+        while let Some(batch) = batches.recv().await {
+            out.send(encode(batch)?).await.map_err(|_| Error::passing("the writing worker hung up"))?;
+        }
+        reader.await?
+    };
+    let end = serde_json::to_vec(&Note::End(forward.await))?;
+    let _ = out.send(FlightData::new().with_app_metadata(end)).await;
+    // Hanging up first could cut off the last messages.
+    let _ = replies.message().await;
+    Ok(())
+}
+
+pub async fn receive(
+    worker: Arc<Worker>,
+    lease: Lease,
+    range: CopyRange,
+    start: Progress,
+    sender: mpsc::Sender<Batch>,
+) -> Result<Option<Ending>> {
+    let broken = || Error::passing("the stream from the reading worker broke");
+    let (mut messages, reply) = worker.callers.senders.take(&path(&lease).join("/")).await;
+    reply.send(PutResult { app_metadata: serde_json::to_vec(&start)?.into() }).await.map_err(|_| broken())?;
+    let schema = schema_of(&range.plan.layout().lanes);
+    loop {
+        let data = messages.message().await.ok().flatten().ok_or_else(broken)?;
+        match serde_json::from_slice(&data.app_metadata)? {
+            Note::End(ending) => return ending,
+            Note::Rows { misfits, cursor, bytes, fingerprint } => {
+                let rows = flight_data_to_arrow_batch(&data, schema.clone(), &HashMap::new())?;
+                sender.send(Batch { rows, misfits, cursor, bytes, fingerprint }).await.map_err(|_| broken())?;
+            }
+        }
+    }
+}
