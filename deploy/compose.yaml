@@ -23,7 +23,7 @@ services:
 
   worker:
     <<: *tranche
-    command: worker --coordinator coordinator:7420 --root /data
+    command: worker --coordinator http://coordinator:7420 --root /data
     environment:
       TRANCHE_TOKEN: ${TRANCHE_WORKER_TOKEN:?}
     volumes: ["data:/data"]

@@ -64,12 +64,32 @@ pub enum ClientCommand {
         /// A YAML or JSON file
         job: PathBuf,
     },
+    /// Compares a job's source and sink by content, and names the keys that differ
+    Verify {
+        /// A YAML or JSON file
+        job: PathBuf,
+        /// Rewrites what differs. In the two overwriting modes it deletes the sink's extra rows too
+        #[arg(long)]
+        repair: bool,
+        /// Deletes the sink's extra rows in any mode
+        #[arg(long, requires = "repair")]
+        delete: bool,
+    },
+    /// Shows or moves the watermarks of a job's incremental tables
+    #[command(subcommand)]
+    Watermark(Watermark),
+    /// Lists a cluster's schedules
+    Schedules {
+        /// Removes the one with this id, or this job's name
+        #[arg(long, value_name = "NAME")]
+        remove: Option<String>,
+    },
     /// Lists the databases, tables or files behind a URL
     Ls {
         /// A URL, a path or a connection's name
         url: String,
     },
-    /// Hands a job to a cluster, and prints the run's id
+    /// Hands a job to a cluster, and prints the run's id. One with a `schedule` is started when it is due
     Submit {
         /// A YAML or JSON file
         job: PathBuf,
@@ -123,6 +143,31 @@ pub enum ClientCommand {
     },
     /// Lists a cluster's workers
     Workers,
+}
+
+#[derive(Subcommand)]
+pub enum Watermark {
+    /// Shows how far each table has come
+    Show(Tables),
+    /// Has the next run take the rows past this value
+    Set {
+        #[command(flatten)]
+        tables: Tables,
+        /// A number, or a date with or without a time
+        #[arg(allow_negative_numbers = true)]
+        value: String,
+    },
+    /// Has the next run be a first run again
+    Reset(Tables),
+}
+
+#[derive(Args)]
+pub struct Tables {
+    /// A YAML or JSON file
+    pub job: PathBuf,
+    /// Only this table [default: every incremental one]
+    #[arg(long, value_name = "NAME")]
+    pub table: Option<String>,
 }
 
 #[derive(Args)]
@@ -184,7 +229,7 @@ pub struct Copy {
     /// snappy, zstd, gzip, lz4 or none [default: snappy]
     #[arg(long)]
     compression: Option<String>,
-    /// count or none [default: count]
+    /// count, content or none [default: count]
     #[arg(long, value_name = "HOW")]
     verify: Option<String>,
     /// auto, snapshot or none [default: auto]

@@ -6,11 +6,11 @@ use serde_json::json;
 use tranche_common::{Error, Result};
 use tranche_proto::*;
 
-use crate::arguments::ClientCommand as Command;
+use crate::arguments::{ClientCommand as Command, Tables, Watermark};
 use crate::follow::{self, Start};
 use crate::session::Session;
 use crate::summary::{self, Exit};
-use crate::{jobs, show};
+use crate::{jobs, show, verdict};
 
 /// A command with its files read.
 pub enum Order {
@@ -25,13 +25,23 @@ pub enum Order {
     Cancel(CancelRunRequest),
     Tune(TuneRunRequest),
     Workers,
+    Schedule(Box<SubmitRequest>),
+    Schedules(Option<String>),
+    Verify(Box<VerifyRequest>),
+    Watermarks(Box<GetWatermarksRequest>),
+    SetWatermarks(Box<SetWatermarksRequest>),
 }
 
 pub fn prepare(command: Command, is_remote: bool) -> Result<Order> {
     let read = |path: &Path| jobs::settle(jobs::read(path)?, is_remote);
     let submit = |request: SubmitRequest| Start::Submit(request.into());
+    let set = |Tables { job, table }, value| -> Result<_> {
+        Ok(Order::SetWatermarks(
+            SetWatermarksRequest { job: Some(read(&job)?), table: table.unwrap_or_default(), value }.into(),
+        ))
+    };
     Ok(match command {
-        Command::Submit { .. } | Command::Workers if !is_remote => {
+        Command::Submit { .. } | Command::Workers | Command::Schedules { .. } if !is_remote => {
             return Err(Error::invalid(
                 "this command needs a cluster. Name it with `--coordinator` or TRANCHE_COORDINATOR",
             ));
@@ -40,8 +50,26 @@ pub fn prepare(command: Command, is_remote: bool) -> Result<Order> {
             let request = start.request(jobs::settle(copy.job()?, is_remote)?);
             Order::Follow(submit(SubmitRequest { require_empty: true, ..request }))
         }
-        Command::Run { job, start } => Order::Follow(submit(start.request(read(&job)?))),
-        Command::Submit { job, start } => Order::Start(submit(start.request(read(&job)?))),
+        Command::Run { job, start } => {
+            let mut job = read(&job)?;
+            if is_remote && !std::mem::take(&mut job.schedule).is_empty() {
+                eprintln!("Running the job once, now. `tranche submit` stores its schedule.");
+            }
+            Order::Follow(submit(start.request(job)))
+        }
+        Command::Submit { job, start } => match read(&job)? {
+            job if job.schedule.is_empty() => Order::Start(submit(start.request(job))),
+            job => Order::Schedule(start.request(job).into()),
+        },
+        Command::Schedules { remove } => Order::Schedules(remove),
+        Command::Verify { job, repair, delete } => {
+            Order::Verify(VerifyRequest { job: Some(read(&job)?), repair, delete }.into())
+        }
+        Command::Watermark(Watermark::Show(Tables { job, table })) => {
+            Order::Watermarks(GetWatermarksRequest { job: Some(read(&job)?), table: table.unwrap_or_default() }.into())
+        }
+        Command::Watermark(Watermark::Set { tables, value }) => set(tables, Some(value))?,
+        Command::Watermark(Watermark::Reset(tables)) => set(tables, None)?,
         Command::Resume { run } if is_remote => Order::Start(Start::Resume(run)),
         Command::Resume { run } => Order::Follow(Start::Resume(run)),
         Command::Plan { job } => Order::Plan(PlanRequest { job: Some(read(&job)?) }.into()),
@@ -81,6 +109,32 @@ pub async fn execute(session: &mut Session, order: Order, json: bool) -> Result<
         Order::Pause(run) => status(Some(follow::pause(session, &run).await?)),
         Order::Cancel(request) => status(session.call(async |mut to| to.cancel_run(request.clone()).await).await?.run),
         Order::Tune(request) => status(session.call(async |mut to| to.tune_run(request.clone()).await).await?.run),
+        Order::Schedule(request) => {
+            let stored = session.call(async |mut to| to.submit(*request.clone()).await).await?;
+            show::schedules(stored.schedule.as_slice(), json)
+        }
+        Order::Schedules(remove) => {
+            if let Some(schedule) = remove {
+                session
+                    .call(async |mut to| to.remove_schedule(RemoveScheduleRequest { schedule: schedule.clone() }).await)
+                    .await?;
+            }
+            show::schedules(
+                &session.call(async |mut to| to.list_schedules(ListSchedulesRequest {}).await).await?.schedules,
+                json,
+            )
+        }
+        Order::Verify(request) => {
+            verdict::tell(&session.call(async |mut to| to.verify(*request.clone()).await).await?.tables, json)
+        }
+        Order::Watermarks(request) => show::watermarks(
+            &session.call(async |mut to| to.get_watermarks(*request.clone()).await).await?.watermarks,
+            json,
+        ),
+        Order::SetWatermarks(request) => show::watermarks(
+            &session.call(async |mut to| to.set_watermarks(*request.clone()).await).await?.watermarks,
+            json,
+        ),
         Order::Workers => show::workers(
             &session.call(async |mut to| to.list_workers(ListWorkersRequest {}).await).await?.workers,
             json,

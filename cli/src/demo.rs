@@ -5,7 +5,7 @@ use std::path::Path;
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{Connection, SqliteConnection};
 use tranche_common::{Error, Result};
-use tranche_proto::{Job, Mode, Settings, SubmitRequest};
+use tranche_proto::{Job, Mode, Settings, SubmitRequest, Verify};
 
 use crate::follow::{self, Start};
 use crate::jobs;
@@ -28,7 +28,11 @@ pub async fn run(folder: &Path, json: bool) -> Result<Exit> {
     let job = Job {
         source: format!("sqlite://{}", sample.display()),
         sink: lake.display().to_string(),
-        settings: Some(Settings { mode: Some(Mode::Replace.into()), ..Settings::default() }),
+        settings: Some(Settings {
+            mode: Some(Mode::Replace.into()),
+            verify: Some(Verify::Content.into()),
+            ..Settings::default()
+        }),
         ..Job::default()
     };
     let request = SubmitRequest { job: Some(jobs::settle(job, false)?), ..SubmitRequest::default() };
@@ -36,7 +40,7 @@ pub async fn run(folder: &Path, json: bool) -> Result<Exit> {
     let exit = summary::conclude(&follow::to_the_end(&mut session, Start::Submit(request.into())).await?, json);
     if exit == Exit::Done {
         eprintln!(
-            "The Parquet files are in {}. For your own data: tranche copy postgres://USER@HOST/DATABASE ./lake/",
+            "Every value was read back and compared. The Parquet files are in {}.\nFor your own data: tranche copy postgres://USER@HOST/DATABASE ./lake/",
             lake.display()
         );
     }

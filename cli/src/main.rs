@@ -9,17 +9,15 @@ mod progress;
 mod roles;
 mod session;
 mod show;
+mod state;
 mod summary;
+mod verdict;
 
 use arguments::{Arguments, Command};
 use clap::Parser;
-use session::{Session, state_or_default};
+use session::Session;
 use summary::Exit;
 use tranche_common::{Error, Result, job};
-
-/// The MySQL driver allocates for every value.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[tokio::main]
 async fn main() {
@@ -50,7 +48,7 @@ async fn execute(Arguments { command, state, json, dial }: Arguments) -> Result<
             let order = client::prepare(command, is_remote)?;
             let mut session = match is_remote {
                 true => Session::remote(dial.dialer()?, dial.coordinator).await?,
-                false => Session::local(&state_or_default(state)?).await?,
+                false => Session::local(&state::or_default(state)?).await?,
             };
             let exit = client::execute(&mut session, order, json).await;
             session.close().await;
@@ -61,7 +59,7 @@ async fn execute(Arguments { command, state, json, dial }: Arguments) -> Result<
             summary::print(serde_json::to_string_pretty(&job::schema()?)?);
             Ok(Exit::Done)
         }
-        Command::Coordinator(coordinator) => coordinator.serve(state_or_default(state)?).await.map(|()| Exit::Done),
+        Command::Coordinator(coordinator) => coordinator.serve(state::or_default(state)?).await.map(|()| Exit::Done),
         Command::Worker(worker) => worker.serve(dial).await.map(|()| Exit::Done),
     }
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
+use futures::FutureExt;
 use tokio_util::sync::CancellationToken;
 use tonic::transport::{Certificate, Identity};
 use tranche_common::address::Address;
@@ -168,7 +169,8 @@ impl Coordinator {
         let (stop, listener) = (stop_signal()?, self.guard.bind(self.listen)?);
         let key_file = self.key_file.map_or_else(|| key_beside(&state), Ok)?;
         let seal = Seal::new(&read_file(&key_file)?).map_err(|error| error.context(key_file.display()))?.into();
-        Member { state, seal, is_new_key: self.new_key, keep_runs: self.keep_runs as usize }.serve(listener, stop).await
+        let open = Box::new(move || crate::state::open(state.clone()).boxed());
+        Member { open, seal, is_new_key: self.new_key, keep_runs: self.keep_runs as usize }.serve(listener, stop).await
     }
 }
 

@@ -9,9 +9,9 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::{Endpoint, Server};
 use tonic::{Response, Status};
-use tranche_common::{Error, ErrorKind, Result};
+use tranche_common::state::Store;
+use tranche_common::{ErrorKind, Result};
 use tranche_coordinator::Coordinator;
-use tranche_coordinator::store::{self, Store};
 use tranche_network::{Dialer, Line, is_unanswered};
 use tranche_proto::MAX_MESSAGE_BYTES;
 use tranche_proto::run_service_client::RunServiceClient;
@@ -34,11 +34,6 @@ pub struct Session {
     home: Home,
 }
 
-pub fn state_or_default(state: Option<String>) -> Result<String> {
-    let own = || Some(dirs::state_dir().or_else(dirs::data_local_dir)?.join("tranche").display().to_string());
-    state.or_else(own).ok_or_else(|| Error::invalid("this user has no home folder. Name a folder with `--state`"))
-}
-
 async fn find_leader(dialer: &Dialer, urls: &[String], patience: Duration) -> Result<Line> {
     let (started, mut told) = (Instant::now(), None);
     loop {
@@ -59,7 +54,7 @@ async fn find_leader(dialer: &Dialer, urls: &[String], patience: Duration) -> Re
 impl Session {
     /// The coordinator and its worker talk gRPC over memory.
     pub async fn local(state: &str) -> Result<Self> {
-        let store = store::open(state).await?;
+        let store = crate::state::open(state.into()).await?;
         let (dial, incoming) = mpsc::unbounded_channel();
         let incoming = UnboundedReceiverStream::new(incoming).map(Ok::<_, std::io::Error>);
         tokio::spawn(

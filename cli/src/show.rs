@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 use indicatif::HumanCount;
 use serde_json::json;
 use tranche_common::job::ModeExt;
-use tranche_proto::{Entry, PlanResponse, Run, TablePlan, Worker};
+use tranche_proto::{Entry, PlanResponse, Run, Schedule, TablePlan, TableWatermark, Worker};
 
 use crate::summary::{self, Exit, describe, print, word};
 
@@ -49,6 +49,41 @@ pub fn runs(runs: &[Run], json: bool) -> Exit {
             [run.id.clone(), word(run.state()), time(run.started_at_ms), HumanCount(run.rows_written).to_string(), job]
         });
         print_table(["RUN", "STATE", "STARTED", "ROWS", "JOB"], rows);
+    }
+    Exit::Done
+}
+
+pub fn schedules(schedules: &[Schedule], json: bool) -> Exit {
+    if json {
+        let schedules = schedules.iter().map(|schedule| {
+            let Schedule { id, name, source, sink, schedule, due_at_ms, last_run, error } = schedule;
+            let (last_run, error) = (Some(last_run).filter(|run| !run.is_empty()), error.as_ref().map(describe));
+            json!({"id": id, "name": name, "source": source, "sink": sink, "schedule": schedule,
+                "dueAt": time(*due_at_ms), "lastRun": last_run, "error": error})
+        });
+        print(json!({"schedules": schedules.collect::<Vec<_>>()}));
+    } else {
+        let rows =
+            schedules.iter().map(|Schedule { id, name, source, sink, schedule, due_at_ms, last_run, .. }| {
+                let job = if name.is_empty() { format!("{source} to {sink}") } else { name.clone() };
+                [id.clone(), schedule.clone(), time(*due_at_ms), last_run.clone(), job]
+            });
+        print_table(["ID", "SCHEDULE", "DUE", "LAST RUN", "JOB"], rows);
+        schedules
+            .iter()
+            .for_each(|one| one.error.iter().for_each(|error| eprintln!("warning: {}: {}", one.id, error.message)));
+    }
+    Exit::Done
+}
+
+pub fn watermarks(watermarks: &[TableWatermark], json: bool) -> Exit {
+    if json {
+        let one = |TableWatermark { from, to, column, value }: &_| json!({"from": from, "to": to, "column": column, "value": value});
+        print(json!({"watermarks": watermarks.iter().map(one).collect::<Vec<_>>()}));
+    } else {
+        let rows =
+            watermarks.iter().cloned().map(|one| [one.from, one.to, one.column, one.value.unwrap_or("none".into())]);
+        print_table(["FROM", "TO", "COLUMN", "WATERMARK"], rows);
     }
     Exit::Done
 }

@@ -12,6 +12,7 @@ pub enum Exit {
     Done = 0,
     Failed = 1,
     Wrong = 2,
+    Different = 3,
     Interrupted = 130,
 }
 
@@ -85,6 +86,11 @@ pub fn conclude(run: &Run, json: bool) -> Exit {
         format!("{} rows copied{skipped}, {done} of {} tables done", HumanCount(run.rows_written), run.tables.len());
     let (exit, words) = match run.state() {
         State::Succeeded => (Exit::Done, format!("Done: {counts}.")),
+        State::Failed
+            if run.tables.iter().flat_map(|table| &table.error).any(|error| error.kind() == ErrorKind::Different) =>
+        {
+            (Exit::Different, format!("The copy differs from the source: {counts}."))
+        }
         State::Failed => {
             (Exit::Failed, format!("Failed: {counts}. Once the cause is gone, the same command goes on from there."))
         }

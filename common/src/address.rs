@@ -113,6 +113,9 @@ impl Address {
             other => other,
         };
         let mut place = Self { scheme: scheme.to_owned(), user: None, ..self.clone() };
+        let usual_port =
+            [("postgres", 5432), ("mysql", 3306)].into_iter().find(|(name, _)| *name == scheme).map(|(_, port)| port);
+        place.hosts.iter_mut().for_each(|(_, port)| _ = port.take_if(|port| Some(*port) == usual_port));
         place.options.retain(|(key, _)| ["host", "hostaddr", "port", "dbname", "socket", "options"].contains(&&**key));
         place.to_string()
     }
@@ -194,7 +197,7 @@ mod tests {
     #[test]
     fn a_place_ignores_login_and_transport() {
         let place = |url| Address::parse(url).unwrap().place();
-        assert_eq!(place("postgresql://a:b@db/erp?sslmode=require"), place("postgres://c@db/erp"));
+        assert_eq!(place("postgresql://a:b@db:5432/erp?sslmode=require"), place("postgres://c@db/erp"));
         assert_ne!(place("postgres://db/erp"), place("postgres://db/erp?dbname=crm"));
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod batch;
+pub mod compare;
 pub mod crash;
 mod error;
 pub mod job;
@@ -11,8 +12,10 @@ pub mod range;
 pub mod schema;
 pub mod sink;
 pub mod source;
+pub mod state;
 pub mod task;
 pub mod value;
+pub mod watermark;
 
 pub use error::{Error, ErrorKind, Result, nearest};
 

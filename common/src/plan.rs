@@ -42,6 +42,10 @@ impl TableSpec {
         self.settings.verify() != Verify::None
     }
 
+    pub fn compares_content(&self) -> bool {
+        self.settings.verify() == Verify::Content
+    }
+
     pub fn skippable_rows(&self) -> u64 {
         self.settings.bad_rows.as_ref().map_or(0, |bad_rows| bad_rows.skip)
     }
@@ -93,6 +97,8 @@ pub struct Target {
     /// The run makes the table, with the draft's keys.
     pub creates: bool,
     pub holds_rows: bool,
+    /// The sink's own records show that this job has published into it before.
+    pub knows_job: bool,
     /// Tables that the existing target refers to, and that refer to it.
     pub parents: Vec<TableName>,
     pub children: Vec<TableName>,

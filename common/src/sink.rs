@@ -7,9 +7,12 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tranche_proto::Mode;
 
-use crate::Result;
+use crate::compare::RowKey;
+use crate::kind::Kind;
 use crate::plan::{Draft, TablePlan, Target};
 use crate::range::{Progress, RangeId};
+use crate::source::SourceTable;
+use crate::{Error, Result};
 
 #[async_trait]
 pub trait Sink: Send + Sync {
@@ -31,6 +34,15 @@ pub trait Sink: Send + Sync {
 
     /// Makes tables visible, once. Tables in one layer may refer to each other and to earlier layers.
     async fn publish(&self, layers: &[Vec<Delivery>]) -> Result<Published>;
+
+    /// What the target holds, as a table that the same store's source reads. With a delivery, just its rows,
+    /// wherever they wait.
+    async fn written(&self, draft: &Draft, delivery: Option<&Delivery>) -> Result<SourceTable>;
+
+    /// Puts `rows` in the place of the target's rows with these keys, at once. With none, it deletes those.
+    async fn mend(&self, _mending: &Mending, _keys: &[RowKey], _rows: Option<&RecordBatch>) -> Result<()> {
+        Err(Error::invalid("this sink cannot be repaired row by row"))
+    }
 
     /// Runs the user's SQL, each statement once.
     async fn run_hook(&self, hook: &Hook) -> Result<()>;
@@ -72,6 +84,15 @@ pub struct Abilities {
     pub default_schema: Option<String>,
     /// Names that differ only in case are one table.
     pub folds_case: bool,
+}
+
+/// How single rows of a target are rewritten.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Mending {
+    /// In a direct mode, which merges where a unique index allows it.
+    pub plan: TablePlan,
+    /// The target's columns, in the order of a key's parts.
+    pub key: Vec<(String, Kind)>,
 }
 
 pub struct Attempt {

@@ -3,11 +3,12 @@
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use crate::Result;
 use crate::batch::{Batcher, Lane};
 use crate::plan::TableSpec;
 use crate::range::{Bounds, Cut, Ending};
 use crate::schema::{Definition, TableName};
+use crate::watermark::Watermark;
+use crate::{Error, Result};
 
 /// A source never writes, and takes no lock that a writer would wait for unless a snapshot is demanded.
 #[async_trait]
@@ -22,6 +23,11 @@ pub trait Source: Send + Sync {
 
     /// Describes a table, checks the right to read it, and chooses how. `in_snapshot`: ranges will share one.
     async fn inspect(&self, spec: &TableSpec, in_snapshot: bool) -> Result<SourceTable>;
+
+    /// Narrows an incremental table to its next delta. With no watermark, to all that any run would take.
+    async fn narrow(&self, _table: &mut SourceTable, _spec: &TableSpec, _watermark: Option<&Watermark>) -> Result<()> {
+        Err(Error::invalid("this source has no watermarks"))
+    }
 
     /// Cuts a range into pieces of about `rows` rows, in key order. The cuts may be poor but must be in order.
     async fn split(&self, table: &SourceTable, bounds: &Bounds, rows: u64) -> Result<Vec<Cut>>;
@@ -124,6 +130,16 @@ pub struct SourceTable {
     /// Facts that all still hold unless the table was altered or emptied.
     pub marks: Vec<String>,
     pub warnings: Vec<String>,
+    pub delta: Option<Delta>,
+}
+
+/// What follows from narrowing a table by its watermark.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Delta {
+    /// The watermark once these rows are published.
+    pub next: Watermark,
+    /// Rows can still be stamped with its second, so that must pass before any is read.
+    pub may_be_open: bool,
 }
 
 /// How a table is cut into ranges and pages. With no key it is one stream.

@@ -6,12 +6,14 @@ use serde::{Deserialize, Serialize};
 use tranche_proto::{Connection, Job};
 
 use crate::Error;
+use crate::compare::{Counted, RowKey, ScanRange, Side, Sketch};
 use crate::job::JobExt;
 use crate::plan::{Draft, TablePlan, TableSpec, Target};
 use crate::range::{Bounds, Cut, Progress, RangeId};
 use crate::schema::TableName;
-use crate::sink::{Abilities, Delivery, Hook, Published, Sealed};
+use crate::sink::{Abilities, Delivery, Hook, Mending, Published, Sealed};
 use crate::source::{Listing, Snapshot, SourceTable};
+use crate::watermark::Watermark;
 
 /// It holds passwords, so it is neither stored nor printed.
 #[derive(Clone, Serialize, Deserialize)]
@@ -19,6 +21,8 @@ pub struct Task {
     pub source: Option<Connection>,
     pub sink: Option<Connection>,
     pub step: Step,
+    /// The run whose connections it uses, if its lease is not that run's.
+    pub for_run: Option<String>,
 }
 
 impl Task {
@@ -29,6 +33,7 @@ impl Task {
             source: reads.then(|| job.connection(&job.source)),
             sink: writes.then(|| job.connection(&job.sink)),
             step,
+            for_run: None,
         }
     }
 }
@@ -37,9 +42,11 @@ impl Step {
     /// Whether it opens the source, and whether the sink.
     pub fn opens(&self) -> (bool, bool) {
         match self {
-            Self::Copy(_) => (true, true),
+            Self::Copy(_) | Self::Mend(_) => (true, true),
+            Self::Scan(range) => (!range.side.is_sink, range.side.is_sink),
             Self::List { .. }
             | Self::Browse
+            | Self::Fetch(_)
             | Self::Hold { .. }
             | Self::Inspect { .. }
             | Self::Split { .. }
@@ -69,7 +76,11 @@ pub enum Step {
     Inspect {
         spec: Box<TableSpec>,
         in_snapshot: bool,
+        /// Narrows an incremental table to its next delta.
+        watermark: Option<Watermark>,
     },
+    /// Gives a small query's rows.
+    Fetch(Box<TableSpec>),
     Design(Box<Draft>),
     Prepare {
         plan: Arc<TablePlan>,
@@ -103,6 +114,24 @@ pub enum Step {
     Hook(Hook),
     CleanUp(Delivery),
     CleanUpRun(String),
+    Written {
+        draft: Box<Draft>,
+        delivery: Option<Delivery>,
+    },
+    Scan(Box<ScanRange>),
+    Mend(Box<MendRange>),
+    Delete {
+        mending: Arc<Mending>,
+        keys: Vec<RowKey>,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MendRange {
+    pub mending: Arc<Mending>,
+    pub side: Arc<Side>,
+    pub bounds: Bounds,
+    pub keys: Arc<Vec<RowKey>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -144,4 +173,8 @@ pub enum Outcome {
     Rechecked { marks: Vec<String>, fingerprint: Option<u64> },
     Sealed(Sealed),
     Published(Published),
+    Fetched(Vec<Vec<(String, String)>>),
+    Summed(Sketch),
+    Rows(Vec<Counted>),
+    Keys(Vec<RowKey>),
 }

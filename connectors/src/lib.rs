@@ -9,15 +9,26 @@ mod tunnel;
 
 use std::sync::Arc;
 
+use sql::state::SqlState;
 use tranche_common::address::Address;
 use tranche_common::sink::Sink;
 use tranche_common::source::Source;
 use tranche_common::{Error, Result};
 
 /// A store in both its roles. Nothing is connected to before it is used.
+#[derive(Clone)]
 pub struct Store {
     pub source: Arc<dyn Source>,
     pub sink: Arc<dyn Sink>,
+}
+
+/// A database as a place for the coordinator's state.
+pub async fn state(address: &Address) -> Result<Arc<dyn tranche_common::state::Store>> {
+    match address.scheme.as_str() {
+        "postgres" | "postgresql" => SqlState::<postgres::Postgres>::open(address).await,
+        "mysql" | "mariadb" => SqlState::<mysql::MySql>::open(address).await,
+        _ => Err(Error::invalid("`--state` takes a folder, or a postgres://, mysql:// or etcd:// URL")),
+    }
 }
 
 pub fn store(address: Address) -> Result<Store> {

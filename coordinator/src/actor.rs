@@ -6,12 +6,15 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout};
+use tokio_util::task::AbortOnDropHandle;
 use tranche_common::task::Outcome;
 use tranche_common::{Error, Result, crash};
 
+use crate::errands::Errands;
 use crate::records::Millis;
-use crate::scheduler::{Order, Scheduler};
-use crate::store::{Claim, Store};
+use crate::scheduler::{Check, Order, Scheduler};
+use crate::verify;
+use tranche_common::state::{Claim, Store};
 
 const TICK: Duration = Duration::from_millis(100);
 /// Events that wait together share one write to the disk.
@@ -25,6 +28,7 @@ pub struct Desk {
     pub askers: HashMap<u64, oneshot::Sender<Result<Outcome>>>,
     /// By run.
     pub claims: HashMap<String, Claim>,
+    checks: HashMap<String, AbortOnDropHandle<()>>,
 }
 
 type Reply = Box<dyn FnOnce() + Send>;
@@ -49,9 +53,10 @@ impl Actor {
         let (stopped, stops) = watch::channel(());
         let fault = Arc::new(OnceLock::new());
         let actor = Self { events, fault: fault.clone(), stops };
+        let own = actor.clone();
         tokio::spawn(async move {
             let (mut desk, mut replies) = (Desk::default(), Vec::new());
-            if let Err(error) = serve(&store, &mut inbox, &stopped, &mut desk, &mut replies).await {
+            if let Err(error) = serve(&own, &store, &mut inbox, &stopped, &mut desk, &mut replies).await {
                 fault.get_or_init(|| error);
             }
         });
@@ -75,6 +80,14 @@ impl Actor {
         }));
     }
 
+    async fn carry_out(self, Check { run, ticket, job, delivery, snapshot, reader }: Check) {
+        let outcome =
+            verify::check_delivery(&Errands::new(&self, job).within(run.clone(), reader), delivery, snapshot).await;
+        self.tell(move |desk| {
+            desk.scheduler.run_mut(&run).into_iter().for_each(|run| run.checked(ticket, outcome.clone()))
+        });
+    }
+
     pub fn is_over(&self) -> bool {
         self.fault.get().is_some()
     }
@@ -86,6 +99,7 @@ impl Actor {
 
 /// `desk` and `replies` outlive a fault, so that no caller wakes before the fault can be read.
 async fn serve(
+    actor: &Actor,
     store: &Arc<dyn Store>,
     inbox: &mut mpsc::UnboundedReceiver<Event>,
     stopped: &watch::Sender<()>,
@@ -111,7 +125,11 @@ async fn serve(
         for (errand, answer) in effects.answers {
             desk.askers.remove(&errand).map(|asker| asker.send(answer));
         }
+        for check in effects.checks {
+            desk.checks.insert(check.run.clone(), AbortOnDropHandle::new(tokio::spawn(actor.clone().carry_out(check))));
+        }
         for run in effects.stopped {
+            desk.checks.remove(&run);
             desk.claims.remove(&run);
             stopped.send_replace(());
         }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use axum::extract::Request;
+use futures::future::BoxFuture;
 use tokio::sync::watch;
 use tonic::service::Routes;
 use tonic::{Response, Status};
@@ -14,8 +15,8 @@ use tranche_network::Listener;
 use tranche_proto::leader_service_server::{LeaderService, LeaderServiceServer};
 use tranche_proto::{DESCRIPTORS, GetLeaderRequest, GetLeaderResponse};
 
-use crate::store::{self, Store, Write};
 use crate::{Coordinator, Seal};
+use tranche_common::state::{Store, Write};
 
 /// The name of the claim, and the key of the leader's URL.
 const LEADER: &str = "leader";
@@ -23,7 +24,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const REST: Duration = Duration::from_secs(1);
 
 pub struct Member {
-    pub state: String,
+    /// Gives the state anew for each term.
+    pub open: Box<dyn Fn() -> BoxFuture<'static, Result<Arc<dyn Store>>> + Send + Sync>,
     pub seal: Arc<Seal>,
     /// Replaces the key that the state was sealed with.
     pub is_new_key: bool,
@@ -98,7 +100,7 @@ impl Member {
     ) -> Error {
         loop {
             let opened = async {
-                let store = open.insert(store::open(&self.state).await?).clone();
+                let store = open.insert((self.open)().await?).clone();
                 self.seal.check(&*store, self.is_new_key).await.map(|()| store)
             };
             let outcome = match opened.await {
@@ -137,10 +139,13 @@ impl Member {
         standing.send_replace(Standing { term, leader_url: url.to_owned() });
         tracing::info!("leading");
         let mut stops = coordinator.actor.stops.clone();
-        while stops.changed().await.is_ok() {
-            coordinator.prune().await?;
-            tokio::time::sleep(REST).await;
-        }
-        Err(coordinator.actor.fault())
+        let pruning = async {
+            while stops.changed().await.is_ok() {
+                coordinator.prune().await?;
+                tokio::time::sleep(REST).await;
+            }
+            Err::<(), _>(coordinator.actor.fault())
+        };
+        tokio::try_join!(pruning, coordinator.keep_schedules()).map(drop)
     }
 }

@@ -23,6 +23,8 @@ pub fn check_force<'a>(tables: impl Iterator<Item = &'a Table>, specs: &[TableSp
     let appends = |spec: &TableSpec| !spec.mode().is_merge() && !spec.mode().overwrites();
     let doubled = tables
         .filter(|table| is_visible(table))
+        // Its watermark has moved on, so a restart takes only later rows.
+        .filter(|table| table.record.phase <= Phase::Sealed || table.record.spec.settings.incremental.is_none())
         .filter_map(|table| specs.iter().find(|spec| spec.to == table.record.spec.to && appends(spec)));
     match doubled.map(|spec| spec.to_label.as_str()).collect::<Vec<_>>()[..] {
         [] => Ok(()),

@@ -1,5 +1,6 @@
 //! Has workers look at a job's ends, outside any run.
 
+use futures::stream::BoxStream;
 use futures::{StreamExt, stream};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -16,6 +17,8 @@ pub struct Errands {
     actor: Actor,
     session: String,
     pub job: Job,
+    /// The run that they are part of, and the only worker that can read its source.
+    run: Option<(String, Option<String>)>,
 }
 
 /// Takes the one outcome that a step can have.
@@ -31,7 +34,13 @@ pub(crate) use outcome;
 
 impl Errands {
     pub fn new(actor: &Actor, job: Job) -> Self {
-        Self { actor: actor.clone(), session: uuid::Uuid::new_v4().to_string(), job }
+        Self { actor: actor.clone(), session: uuid::Uuid::new_v4().to_string(), job, run: None }
+    }
+
+    /// They count against the run's `parallelCopies` and `limits`, and use its connections.
+    pub fn within(mut self, run: String, reader: Option<String>) -> Self {
+        self.run = Some((run, reader));
+        self
     }
 
     pub async fn check_route(&self) -> Result<()> {
@@ -42,7 +51,9 @@ impl Errands {
     /// `reader` is the worker that must do it.
     pub async fn once(&self, step: Step, reader: Option<String>) -> Result<Outcome> {
         let (sender, receiver) = oneshot::channel();
-        let errand = Errand::new(&self.session, &self.job, step, reader);
+        let (run, pinned) = self.run.clone().unzip();
+        let reader = reader.or(pinned.flatten().filter(|_| step.opens().0));
+        let errand = Errand::new(&self.session, &self.job, step, reader, run);
         self.actor.call(move |desk| drop(desk.askers.insert(desk.scheduler.ask(errand), sender))).await?;
         receiver.await.map_err(|_| self.actor.fault())?
     }
@@ -66,6 +77,12 @@ impl Errands {
             self.actor.call(|_| ()).await?;
             tokio::time::sleep(wait).await;
         }
+    }
+
+    /// Runs `parallelCopies` at a time, and gives each answer with its step's label as it comes.
+    pub fn each<T: Send + 'static>(&self, steps: Vec<(T, Step)>) -> BoxStream<'_, Result<(T, Outcome)>> {
+        let answers = stream::iter(steps).map(|(label, step)| async { Ok((label, self.ask(step).await?)) });
+        answers.buffer_unordered(self.job.slots() as usize).boxed()
     }
 
     /// Runs `parallelCopies` at a time, and answers in the steps' order.

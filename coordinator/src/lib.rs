@@ -7,20 +7,23 @@ mod errands;
 mod planning;
 mod records;
 mod scheduler;
+mod schedules;
 mod seal;
 mod service;
 mod steer;
 pub mod store;
 mod submit;
 mod upkeep;
+mod verify;
+mod watermarks;
 
 use std::sync::Arc;
 
 use actor::Actor;
 pub use cluster::Member;
 pub use seal::Seal;
-use store::Store;
 use tonic::service::Routes;
+use tranche_common::state::Store;
 
 pub const DEFAULT_KEEP_RUNS: usize = 1000;
 
@@ -32,6 +35,9 @@ pub struct Coordinator {
     seal: Option<Arc<Seal>>,
     keep_runs: usize,
     tickets: Arc<service::Tickets>,
+    /// Held while a schedule is read and written back.
+    schedule_turn: Arc<tokio::sync::Mutex<()>>,
+    submissions: submit::Submissions,
 }
 
 impl Coordinator {
@@ -41,7 +47,8 @@ impl Coordinator {
     }
 
     fn new(store: Arc<dyn Store>, seal: Option<Arc<Seal>>, keep_runs: usize) -> Self {
-        Self { actor: Actor::start(store.clone()), store, seal, keep_runs, tickets: Arc::default() }
+        let (tickets, schedule_turn, submissions) = Default::default();
+        Self { actor: Actor::start(store.clone()), store, seal, keep_runs, tickets, schedule_turn, submissions }
     }
 
     /// The gRPC services for clients and for workers.

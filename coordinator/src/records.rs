@@ -14,6 +14,15 @@ pub mod keys {
     use super::TableId;
 
     pub const RUNS: &str = "run/";
+    pub const SCHEDULES: &str = "schedule/";
+
+    pub fn schedule(job: &str) -> String {
+        format!("{SCHEDULES}{job}")
+    }
+
+    pub fn watermark(owner: &str, table: &str) -> String {
+        format!("watermark/{owner}/{table}")
+    }
 
     /// Holds the id of the job's unfinished run.
     pub fn job(job: &str) -> String {
@@ -106,6 +115,8 @@ pub struct TableRecord {
     pub warnings: Vec<String>,
     /// Those of a publication that this table led. They name their tables themselves.
     pub group_warnings: Vec<String>,
+    /// Of the deltas that this run published before the present one.
+    pub earlier: Totals,
     /// Counted from the ranges as long as those are stored.
     pub totals: Totals,
 }
@@ -121,6 +132,7 @@ pub enum Phase {
     Prepare,
     Copy,
     Recheck,
+    Verify,
     Seal,
     /// It waits for the tables that it is published with.
     Sealed,

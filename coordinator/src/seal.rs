@@ -6,7 +6,7 @@ use ring::rand::{SystemRandom, generate};
 use tranche_common::{Error, Result};
 use tranche_proto::Job;
 
-use crate::store::{Store, Write};
+use tranche_common::state::{Store, Write};
 
 const SHORTEST_KEY: usize = 32;
 const CHECK: &str = "key-check";

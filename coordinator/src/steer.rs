@@ -8,7 +8,7 @@ use crate::Coordinator;
 use crate::actor::wall_clock;
 use crate::records::{RunRecord, Stage, keys};
 use crate::scheduler::Run;
-use crate::store::Claim;
+use tranche_common::state::Claim;
 
 /// A person waits for a cancellation, so it does not retry for the job's half hour.
 const CANCEL_RETRIES: u32 = 3;

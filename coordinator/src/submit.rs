@@ -1,10 +1,10 @@
 //! Starts a job's run: a new one, or the one that it left unfinished.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
-use tranche_common::job::{self, JobExt};
+use tranche_common::job::JobExt;
 use tranche_common::plan::{TablePlan, TableSpec};
 use tranche_common::{Error, Result};
 use tranche_proto::{Job, Settings, SubmitRequest};
@@ -16,10 +16,36 @@ use crate::errands::Errands;
 use crate::planning::{Planner, RunFacts, Survey, is_called, survey};
 use crate::records::{Phase, RunRecord, Stage, TableId, TableRecord, keys};
 use crate::scheduler::{Run, Table};
-use crate::store::Claim;
+use tranche_common::state::{Claim, Write};
 
 const CLAIM_INTERVAL: Duration = Duration::from_millis(50);
 const LONGEST_REQUEST_KEY: usize = 200;
+/// A scheduled run that keeps failing is resumed under a new key each time.
+const MOST_REQUEST_KEYS: usize = 100;
+/// After this, no clock shows the second of a watermark that was just read.
+const CLOSING_TIME: Duration = Duration::from_secs(1);
+
+/// The idempotency keys of the requests that are under way.
+#[derive(Clone, Default)]
+pub struct Submissions(tokio::sync::watch::Sender<BTreeSet<String>>);
+
+struct Submission<'a>(&'a Submissions, String);
+
+impl Submissions {
+    /// Waits for an earlier request with the same key.
+    async fn enter(&self, key: &str) -> Submission<'_> {
+        while !key.is_empty() && !self.0.send_if_modified(|keys| keys.insert(key.to_owned())) {
+            let _ = self.0.subscribe().wait_for(|keys| !keys.contains(key)).await;
+        }
+        Submission(self, key.to_owned())
+    }
+}
+
+impl Drop for Submission<'_> {
+    fn drop(&mut self) {
+        self.0.0.send_modify(|keys| _ = keys.remove(&self.1));
+    }
+}
 
 /// What is copied, without the keys that may change between attempts.
 fn essence(spec: &TableSpec) -> TableSpec {
@@ -68,7 +94,11 @@ fn tables_to_reset(run: &Run, job: &Job, specs: &[TableSpec], restarts: &[String
     let wanted: BTreeMap<_, _> = specs.iter().map(|spec| (&spec.to, spec)).collect();
     let mut reset = Vec::new();
     for (id, Table { record, .. }) in &run.tables {
-        if is_restarted(&record.spec) || !record.touched || record.phase == Phase::Discard {
+        // One table that keeps failing must not leave the others stale.
+        let takes_next_delta = record.phase == Phase::Done
+            && record.spec.settings.incremental.is_some()
+            && run.record.stage == Stage::Tables;
+        if is_restarted(&record.spec) || !record.touched || record.phase == Phase::Discard || takes_next_delta {
             reset.push(*id);
         } else if wanted.get(&record.spec.to).is_none_or(|spec| essence(spec) != essence(&record.spec)) {
             let label = &record.spec.from_label;
@@ -79,7 +109,7 @@ fn tables_to_reset(run: &Run, job: &Job, specs: &[TableSpec], restarts: &[String
 }
 
 /// Brings a table that goes on in line with the keys that may change.
-fn refresh(table: &mut Table, spec: &TableSpec, slots: u32) -> Vec<Vec<crate::store::Write>> {
+fn refresh(table: &mut Table, spec: &TableSpec, slots: u32) -> Vec<Vec<Write>> {
     let mut changes = Vec::new();
     if table.record.phase != Phase::Done && (table.plan.spec() != spec || table.plan.draft.parallel != slots) {
         let mut plan = TablePlan::clone(&table.plan);
@@ -110,7 +140,7 @@ impl Coordinator {
         Run::load(record, &self.store.scan(&keys::parts(id)).await?).map(Some)
     }
 
-    async fn unfinished(&self, job_key: &str) -> Result<Option<Run>> {
+    pub(crate) async fn unfinished(&self, job_key: &str) -> Result<Option<Run>> {
         match self.store.read::<String>(&keys::job(job_key)).await? {
             Some(id) => self.load(&id).await,
             None => Ok(None),
@@ -119,16 +149,11 @@ impl Coordinator {
 
     pub(crate) async fn submit(&self, mut request: SubmitRequest) -> Result<String> {
         let job = request.job.take().unwrap_or_default();
-        job::check(&job)?;
+        let _submission = self.submissions.enter(&request.idempotency_key).await;
         if let Some(id) = self.answered(&request.idempotency_key, &job).await? {
             return Ok(id);
         }
-        let claim = self.claim(&job.key()).await;
-        // The same request may have been ahead of this one.
-        if let Some(id) = self.answered(&request.idempotency_key, &job).await? {
-            return Ok(id);
-        }
-        let claim = claim?;
+        let claim = self.claim(&job.key()).await?;
         // A cluster's leader does this as runs end.
         if self.seal.is_none() {
             self.prune().await?;
@@ -141,7 +166,7 @@ impl Coordinator {
     }
 
     /// The run that an earlier request with this idempotency key started.
-    async fn answered(&self, key: &str, job: &Job) -> Result<Option<String>> {
+    pub(crate) async fn answered(&self, key: &str, job: &Job) -> Result<Option<String>> {
         if key.len() > LONGEST_REQUEST_KEY {
             return Err(Error::invalid("an idempotency key has at most 200 bytes"));
         }
@@ -164,7 +189,7 @@ impl Coordinator {
     ) -> Result<String> {
         let errands = Errands::new(&self.actor, job.clone());
         let finished =
-            resumed.iter().flat_map(|run| run.tables.values()).filter(|table| table.record.phase > Phase::Recheck);
+            resumed.iter().flat_map(|run| run.tables.values()).filter(|table| table.record.phase > Phase::Verify);
         let survey =
             survey(&errands, &finished.filter_map(|table| table.record.spec.from.clone()).collect::<Vec<_>>()).await?;
         if let Some(dropped) = dropped.as_ref().filter(|run| !request.force && run.record.stage != Stage::Discard) {
@@ -188,6 +213,9 @@ impl Coordinator {
             check_force(reset.iter().map(|id| &run.tables[id]), &survey.specs)?;
         }
         let plans = self.plan_rest(&errands, &survey, &run, &reset, request.require_empty).await?;
+        if plans.iter().flat_map(|(_, plan)| plan).any(|plan| plan.source.delta.iter().any(|delta| delta.may_be_open)) {
+            tokio::time::sleep(CLOSING_TIME).await;
+        }
         if let Some(dropped) = dropped {
             run.record.warnings.extend(self.discard_run(dropped, &job).await?);
         }
@@ -198,6 +226,9 @@ impl Coordinator {
         run.record.lines_up = !survey.listing.free_snapshots;
         run.record.sealed = self.seal.as_ref().map(|seal| seal.close(&run.record.id, &job)).transpose()?;
         run.record.request_keys.extend(Some(request.idempotency_key).filter(|key| !key.is_empty()));
+        let forgotten =
+            run.record.request_keys.drain(..run.record.request_keys.len().saturating_sub(MOST_REQUEST_KEYS));
+        run.changes.extend(forgotten.map(|key| vec![Write::Delete(keys::request(&key))]));
         run.job = job;
         self.launch(run, claim).await
     }
@@ -220,12 +251,13 @@ impl Coordinator {
         reset: &[TableId],
         require_empty: bool,
     ) -> Result<Vec<(TableSpec, Result<TablePlan>)>> {
-        let kept: std::collections::BTreeSet<_> =
+        let kept: BTreeSet<_> =
             run.tables.iter().filter(|(id, _)| !reset.contains(id)).map(|(_, table)| &table.record.spec.to).collect();
         let specs: Vec<_> = survey.specs.iter().filter(|spec| !kept.contains(&spec.to)).cloned().collect();
         let awaits_before = run.record.stage == Stage::Before && !errands.job.before.is_empty();
         let planner = Planner {
             errands,
+            store: &*self.store,
             survey,
             facts: RunFacts::of(&run.record),
             incarnation: run.record.incarnation,
@@ -244,7 +276,12 @@ fn adopt(run: &mut Run, reset: &[TableId], survey: &Survey, plans: Vec<(TableSpe
     for id in reset {
         if let Some(table) = run.tables.remove(id) {
             run.changes.push(vec![table.delete()]);
-            ids.insert(table.record.spec.to, *id);
+            let TableRecord { spec, phase, mut earlier, totals, .. } = table.record;
+            if phase == Phase::Done && spec.settings.incremental.is_some() {
+                (earlier.written, earlier.skipped) =
+                    (earlier.written + totals.written, earlier.skipped + totals.skipped);
+            }
+            ids.insert(spec.to, (*id, earlier));
         }
     }
     for table in run.tables.values_mut() {
@@ -254,8 +291,10 @@ fn adopt(run: &mut Run, reset: &[TableId], survey: &Survey, plans: Vec<(TableSpe
     }
     let mut next = run.tables.keys().chain(reset).max().map_or(0, |last| last + 1)..;
     for (spec, plan) in plans {
-        let id = ids.get(&spec.to).copied().or_else(|| next.next()).unwrap_or_default();
-        let mut table = Table::new(keys::table(&run.record.id, id), TableRecord { spec, ..TableRecord::default() });
+        let (id, earlier) =
+            ids.get(&spec.to).copied().unwrap_or_else(|| (next.next().unwrap_or_default(), Default::default()));
+        let mut table =
+            Table::new(keys::table(&run.record.id, id), TableRecord { spec, earlier, ..TableRecord::default() });
         match plan {
             Ok(plan) => {
                 run.changes.extend(table.set_plan(plan));

@@ -6,7 +6,7 @@ use tranche_proto::State;
 use crate::Coordinator;
 use crate::actor::wall_clock;
 use crate::records::{RunRecord, keys};
-use crate::store::Write;
+use tranche_common::state::Write;
 
 impl Coordinator {
     /// The oldest first.

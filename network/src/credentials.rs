@@ -34,7 +34,9 @@ fn sha256(token: &str) -> Vec<u8> {
 /// What is not listed here takes the role that may do the most.
 fn roles_for(path: &str) -> &'static [Role] {
     match path.trim_start_matches('/').split_once('/').unwrap_or_default() {
-        ("tranche.v1.RunService", "GetRun" | "ListRuns" | "WatchRun" | "ListWorkers") => &[Role::Read, Role::Submit],
+        ("tranche.v1.RunService", "GetRun" | "ListRuns" | "WatchRun" | "ListWorkers" | "ListSchedules") => {
+            &[Role::Read, Role::Submit]
+        }
         ("tranche.v1.WorkService", _) | ("arrow.flight.protocol.FlightService", "DoPut") => &[Role::Worker],
         ("tranche.v1.LeaderService", _)
         | ("grpc.reflection.v1.ServerReflection" | "grpc.reflection.v1alpha.ServerReflection", _) => {

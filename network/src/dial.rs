@@ -60,9 +60,11 @@ impl Dialer {
         InterceptedService::new(channel, self.bearer.clone())
     }
 
-    /// Connects on first use. A URL with no scheme has TLS if an authority was given.
+    /// Connects on first use. A URL with no scheme has TLS if an authority was given, or a token would leave the host.
     pub fn line(&self, url: &str) -> Result<Line> {
-        let scheme = if self.has_authority { "https" } else { "http" };
+        let host = url.rsplit_once(':').map_or(url, |(host, _)| host).trim_matches(['[', ']']);
+        let is_near = host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|host| host.is_loopback());
+        let scheme = if self.has_authority || self.bearer.0.is_some() && !is_near { "https" } else { "http" };
         let url = if url.contains("://") { url.to_owned() } else { format!("{scheme}://{url}") };
         let wrong = || Error::invalid("a coordinator or worker is given as http://HOST:PORT or https://HOST:PORT");
         let mut endpoint = Endpoint::from_shared(url.clone()).ok().filter(|_| !url.contains('@')).ok_or_else(wrong)?;

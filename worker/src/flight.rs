@@ -24,6 +24,9 @@ use crate::bad_rows::BadRows;
 use crate::copy;
 use crate::link::Client;
 
+/// A client that stalls would keep its slot from the runs.
+const CLIENT_PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
+
 pub struct Lobby<T> {
     waiting: Mutex<HashMap<String, T>>,
     arrivals: Notify,
@@ -118,7 +121,8 @@ impl Flight for Port {
 /// Sends a range to a client. The first batch is empty, and shows the columns.
 pub async fn serve(source: Arc<dyn Source>, range: CopyRange, client: mpsc::Sender<Result<RecordBatch>>) -> Result<()> {
     let (schema, mut bad_rows) = (range.plan.target.schema(), BadRows::open(&range, &Progress::default()).await?);
-    let send = async |rows| client.send(Ok(rows)).await.map_err(|_| Error::failed("the client has gone"));
+    let stalled = |_| Error::failed("the client took no rows for a minute. Read each range as soon as it is opened");
+    let send = async |rows| client.send_timeout(Ok(rows), CLIENT_PATIENCE).await.map_err(stalled);
     send(RecordBatch::new_empty(schema.clone())).await?;
     let (sender, mut batches) = mpsc::channel(1);
     let reader = AbortOnDropHandle::new(tokio::spawn(copy::read(source, range, Progress::default(), sender)));

@@ -6,6 +6,7 @@ mod flight;
 mod link;
 mod reach;
 mod relay;
+mod scan;
 mod shift;
 mod stores;
 mod tasks;
@@ -16,7 +17,7 @@ use std::time::Duration;
 
 pub use reach::Reach;
 use tokio_util::sync::CancellationToken;
-use tranche_common::{ErrorKind, Result};
+use tranche_common::{Error, ErrorKind, Result};
 use tranche_network::flight::Flight;
 use tranche_network::{Dialer, Line, Listener};
 
@@ -63,13 +64,15 @@ pub async fn serve(
 }
 
 async fn follow(worker: &Arc<Worker>, coordinators: &[String], drain: &CancellationToken) -> Result<()> {
-    let mut told = None;
+    let (mut told, mut has_joined) = (None, false);
     while let Some(found) = drain.run_until_cancelled(worker.profile.dialer.leader(coordinators)).await {
         let outcome = match found {
             Ok((line, url)) => {
-                told = None;
+                (told, has_joined) = (None, true);
                 shift::work(worker, line, &url, drain).await
             }
+            // One standby that is set up wrongly must not end every worker at a failover.
+            Err(error) if has_joined => Err(Error::passing(error.message)),
             Err(error) => Err(error),
         };
         match outcome {

@@ -33,10 +33,15 @@ impl Link {
 
     /// Waits for as long as the run's limits ask.
     pub async fn pace(&mut self, rows: u64, bytes: u64) -> Result<()> {
-        let wait_ms =
-            self.client.pace(PaceRequest { lease: Some(self.lease.clone()), rows, bytes }).await?.into_inner().wait_ms;
-        if wait_ms > 0 {
-            tokio::time::sleep(Duration::from_millis(wait_ms)).await;
+        let (mut request, mut left_ms) = (PaceRequest { lease: Some(self.lease.clone()), rows, bytes }, u64::MAX);
+        // It asks again each second, since the limits may have been lifted.
+        while left_ms > 0 {
+            left_ms = left_ms.min(self.client.pace(request.clone()).await?.into_inner().wait_ms);
+            let step_ms = if self.leaving.is_cancelled() { return Ok(()) } else { left_ms.min(1000) };
+            if step_ms > 0 {
+                tokio::time::sleep(Duration::from_millis(step_ms)).await;
+            }
+            (request.rows, request.bytes, left_ms) = (0, 0, left_ms - step_ms);
         }
         Ok(())
     }

@@ -5,12 +5,12 @@ use std::io::Write;
 use std::path::{Component, Path, PathBuf};
 
 use tranche_common::address::Address;
-use tranche_common::job::{check_connection, is_bare_name};
+use tranche_common::job::{JobExt, check_connection, is_bare_name};
 use tranche_common::plan::TableSpec;
 use tranche_common::sink::Hook;
 use tranche_common::task::{Step, Task};
-use tranche_common::{Error, Result};
-use tranche_proto::{Connection, OwnConnection};
+use tranche_common::{Error, Result, digest};
+use tranche_proto::{Connection, Job, OwnConnection};
 
 /// Holds a random id, by which the coordinator tells whether two workers see one folder.
 const MARKER: &str = ".tranche-root";
@@ -54,7 +54,7 @@ fn sql_of(step: &Step) -> Vec<&String> {
             .collect()
     }
     match step {
-        Step::Inspect { spec, .. } => of_table(spec),
+        Step::Inspect { spec, .. } | Step::Fetch(spec) => of_table(spec),
         Step::Design(draft) => of_table(&draft.spec),
         Step::Publish(layers) => layers.iter().flatten().flat_map(|table| of_table(table.plan.spec())).collect(),
         Step::Hook(Hook::AfterTable(plan)) => of_table(plan.spec()),
@@ -79,8 +79,11 @@ impl Reach {
         Ok(reach)
     }
 
-    fn disk_of(&self, connection: &Connection) -> Result<Option<String>> {
-        Address::of(connection)?.local_path().map(|path| self.allow(path).map(str::to_owned)).transpose()
+    /// A digest of where it leads, so that one name cannot be two databases within a run.
+    fn disk_of(&self, connection: &Connection) -> Result<String> {
+        let disk = Address::of(connection)?.local_path().map(|path| self.allow(path)).transpose()?.unwrap_or_default();
+        let job = Job { connections: [(String::new(), connection.clone())].into(), ..Job::default() };
+        Ok(digest(&format!("{disk} {}", job.place(""))))
     }
 
     pub(crate) fn roots(&self) -> Vec<tranche_proto::Root> {
@@ -93,7 +96,7 @@ impl Reach {
     pub(crate) fn own_connections(&self) -> BTreeMap<String, OwnConnection> {
         let told = |own: &Connection| OwnConnection {
             max_connections: own.max_connections,
-            disk: self.disk_of(own).ok().flatten(),
+            disk: self.disk_of(own).unwrap_or_default(),
         };
         self.own.iter().map(|(name, own)| (name.clone(), told(own))).collect()
     }
@@ -148,7 +151,7 @@ impl Reach {
         let source = task.source.as_ref().map(|source| self.address(source, false)).transpose()?;
         let sink = task.sink.as_ref().map(|sink| self.address(sink, true)).transpose()?;
         let spec = match &task.step {
-            Step::Design(draft) => Some(&draft.spec),
+            Step::Design(draft) | Step::Written { draft, .. } => Some(&draft.spec),
             Step::Copy(range) | Step::Receive(range) => Some(range.plan.spec()),
             _ => None,
         };

@@ -25,6 +25,9 @@ use crate::{Worker, copy};
 /// As much as Arrow's offsets can address.
 pub const MAX_BATCH_BYTES: usize = i32::MAX as usize;
 
+/// Longer than a sink waits for an earlier attempt to be rolled back.
+const WRITER_PATIENCE: std::time::Duration = std::time::Duration::from_secs(45);
+
 /// Travels beside each message.
 #[derive(Serialize, Deserialize)]
 enum Note {
@@ -51,8 +54,13 @@ pub async fn send(worker: &Worker, link: &Link, source: Arc<dyn Source>, range: 
     let _ = out.send(FlightData::new().with_descriptor(FlightDescriptor::new_path(path(&link.lease)))).await;
     let mut client = FlightServiceClient::new(worker.profile.dialer.line(url)?);
     let mut replies = client.do_put(ReceiverStream::new(messages)).await.map_err(unreachable)?.into_inner();
-    let start =
-        replies.message().await.map_err(unreachable)?.ok_or_else(|| Error::passing("the writing worker hung up"))?;
+    let elsewhere =
+        |_| Error::passing(format!("the worker at {url} does not take the range. Check the writers' `--advertise`"));
+    let start = tokio::time::timeout(WRITER_PATIENCE, replies.message())
+        .await
+        .map_err(elsewhere)?
+        .map_err(unreachable)?
+        .ok_or_else(|| Error::passing("the writing worker hung up"))?;
     let (sender, mut batches) = mpsc::channel(1);
     let reading = copy::read(source, range.clone(), serde_json::from_slice(&start.app_metadata)?, sender);
     let reader = AbortOnDropHandle::new(tokio::spawn(copy::until_leaving(&range, link, reading)));

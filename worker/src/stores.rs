@@ -7,7 +7,7 @@ use tranche_common::sink::Sink;
 use tranche_common::source::Source;
 use tranche_common::task::Task;
 use tranche_common::{Error, Result};
-use tranche_connectors::store;
+use tranche_connectors::{Store, store};
 
 use crate::Reach;
 
@@ -16,12 +16,14 @@ use crate::Reach;
 pub struct Ends {
     pub source: Result<Arc<dyn Source>>,
     pub sink: Result<Arc<dyn Sink>>,
+    /// Reads the sink back.
+    pub written: Result<Arc<dyn Source>>,
 }
 
 #[derive(Default)]
 pub struct Stores {
     sources: HashMap<String, Arc<dyn Source>>,
-    sinks: HashMap<String, Arc<dyn Sink>>,
+    sinks: HashMap<String, Store>,
 }
 
 fn kept<T: Clone>(open: &mut HashMap<String, T>, run: &str, anew: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -34,11 +36,13 @@ impl Stores {
     pub fn of(&mut self, reach: &Reach, run: &str, task: &Task) -> Ends {
         let not_given = || Error::failed("the task has no such end");
         match reach.admit(task) {
-            Ok([source, sink]) => Ends {
-                source: kept(&mut self.sources, run, || Ok(store(source.ok_or_else(not_given)?)?.source)),
-                sink: kept(&mut self.sinks, run, || Ok(store(sink.ok_or_else(not_given)?)?.sink)),
-            },
-            Err(refusal) => Ends { source: Err(refusal.clone()), sink: Err(refusal) },
+            Ok([source, sink]) => {
+                let run = task.for_run.as_deref().unwrap_or(run);
+                let source = kept(&mut self.sources, run, || Ok(store(source.ok_or_else(not_given)?)?.source));
+                let sink = kept(&mut self.sinks, run, || store(sink.ok_or_else(not_given)?));
+                Ends { source, written: sink.clone().map(|store| store.source), sink: sink.map(|store| store.sink) }
+            }
+            Err(refusal) => Ends { source: Err(refusal.clone()), sink: Err(refusal.clone()), written: Err(refusal) },
         }
     }
 

@@ -11,7 +11,7 @@ use tranche_common::{Error, Result};
 
 use crate::link::Link;
 use crate::stores::Ends;
-use crate::{Worker, copy, flight, relay};
+use crate::{Worker, copy, flight, relay, scan};
 
 /// Also keeps the snapshot's connection from looking idle.
 const SNAPSHOT_CHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -32,7 +32,7 @@ pub async fn run(worker: Arc<Worker>, mut link: Link, ends: Ends, step: Step) {
 async fn perform(
     worker: Arc<Worker>,
     mut link: Link,
-    Ends { source, sink }: Ends,
+    Ends { source, sink, written }: Ends,
     step: Step,
 ) -> Result<Option<Outcome>> {
     Ok(Some(match step {
@@ -40,7 +40,19 @@ async fn perform(
         Step::Browse => Outcome::Listed(browse(&*source?).await?),
         Step::Probe => Outcome::Probed(sink?.probe().await?),
         Step::Hold { tables, readers, .. } => return hold(&mut link, &*source?, &tables, readers).await,
-        Step::Inspect { spec, in_snapshot } => Outcome::Inspected(Box::new(source?.inspect(&spec, in_snapshot).await?)),
+        Step::Inspect { spec, in_snapshot, watermark } => {
+            let source = source?;
+            let mut table = source.inspect(&spec, in_snapshot).await?;
+            if spec.settings.incremental.is_some() {
+                source.narrow(&mut table, &spec, watermark.as_ref()).await?;
+            }
+            Outcome::Inspected(table.into())
+        }
+        Step::Fetch(spec) => Outcome::Fetched(scan::fetch(link, source?, &spec).await?),
+        Step::Written { draft, delivery } => Outcome::Inspected(sink?.written(&draft, delivery.as_ref()).await?.into()),
+        Step::Scan(range) => scan::scan(link, if range.side.is_sink { written? } else { source? }, *range).await?,
+        Step::Mend(range) => Outcome::Keys(scan::mend(link, source?, &*sink?, *range).await?),
+        Step::Delete { mending, keys } => sink?.mend(&mending, &keys, None).await.map(|()| Outcome::Nothing)?,
         Step::Design(draft) => Outcome::Targeted(Box::new(sink?.design(&draft).await?)),
         Step::Prepare { plan, resumed } => Outcome::Targeted(Box::new(sink?.prepare(&plan, resumed).await?)),
         Step::Split { plan, bounds, rows } => Outcome::Cut(source?.split(&plan.source, &bounds, rows).await?),

@@ -162,6 +162,20 @@ impl Batcher {
         self.misfits.push(Misfit { row: self.rows, lane, value, reason });
     }
 
+    /// For a reader of columns, which pushes the same number of rows to each lane and then sends them.
+    pub fn push_column<'a>(&mut self, lane: usize, rows: usize, value: impl Fn(usize) -> Value<'a>) {
+        for row in 0..rows {
+            // `refuse` takes the row from here.
+            self.rows = row;
+            self.push(lane, &value(row));
+        }
+    }
+
+    pub async fn send_columns(&mut self, rows: usize) -> Result<()> {
+        self.rows = rows;
+        self.send(None).await
+    }
+
     pub fn add_fingerprint(&mut self, fingerprint: u64) {
         self.fingerprint = self.fingerprint.wrapping_add(fingerprint);
     }
@@ -206,11 +220,7 @@ impl Batcher {
             if let Origin::Constant(text) = self.lanes[index].origin.clone() {
                 let value = Value::text(&text);
                 let value = value.convert(&self.lanes[index].kind, Rounding::Refuse).unwrap_or(value);
-                // `refuse` takes the row from `self.rows`.
-                for row in 0..rows {
-                    self.rows = row;
-                    self.push(index, &value);
-                }
+                self.push_column(index, rows, |_| value.clone());
             }
         }
     }

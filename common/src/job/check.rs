@@ -1,6 +1,5 @@
 //! What can be told to be wrong with a job before anything is connected to.
 
-use prost::Message;
 use tranche_proto::{BadRowsPolicy, Connection, Job, Settings, Table, Variable};
 
 use super::{JobExt, bytes_per_second, duration};
@@ -10,6 +9,7 @@ use crate::{Error, Result};
 
 /// A job is stored as one record, and etcd takes none much larger.
 const MAX_JOB_BYTES: usize = 512 << 10;
+const MAX_CONNECTION_BYTES: usize = 16 << 10;
 const MAX_PARALLEL_COPIES: u32 = 4096;
 
 fn require(holds: bool, message: &str) -> Result<()> {
@@ -26,7 +26,8 @@ pub fn check_reading(job: &Job) -> Result<()> {
 }
 
 fn check_with(job: &Job, ends: &[(&str, &String)]) -> Result<()> {
-    require(job.encoded_len() <= MAX_JOB_BYTES, "the job is larger than 512 KiB. Name its tables by patterns")?;
+    let too_large = "the job is larger than 512 KiB, at about 200 bytes for each table. Use patterns or `tablesFrom`";
+    require(serde_json::to_vec(job)?.len() <= MAX_JOB_BYTES, too_large)?;
     for (key, end) in ends {
         let connection = job.connection(end);
         let missing = format!("the job has no `{key}`. Give a URL, a path or a connection's name");
@@ -51,6 +52,7 @@ fn check_with(job: &Job, ends: &[(&str, &String)]) -> Result<()> {
 }
 
 pub fn check_connection(connection: &Connection) -> Result<()> {
+    require(serde_json::to_vec(connection)?.len() <= MAX_CONNECTION_BYTES, "a connection holds at most 16 KiB")?;
     let address = Address::parse(&connection.url)?;
     let is_enough = connection.max_connections.is_none_or(|most| most >= 2);
     require(is_enough, "`maxConnections` must be at least 2, since a snapshot takes one")?;
@@ -69,7 +71,7 @@ pub fn check_connection(connection: &Connection) -> Result<()> {
     require([&ssh.identity_file, &ssh.known_hosts].into_iter().all(is_path), message)
 }
 
-fn check_table(table: &Table) -> Result<()> {
+pub(super) fn check_table(table: &Table) -> Result<()> {
     require(table.from.is_empty() != table.query.is_empty(), "a table needs either `from` or `query`")?;
     let has_to = table.settings.as_ref().is_some_and(|settings| settings.to.is_some());
     require(table.query.is_empty() || has_to, "a `query` needs `to`, the name of its target")?;

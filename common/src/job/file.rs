@@ -6,7 +6,7 @@ use heck::{ToLowerCamelCase, ToShoutySnakeCase, ToSnakeCase};
 use prost_reflect::{DescriptorPool, DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MapKey};
 use prost_reflect::{MessageDescriptor, Value};
 use saphyr::{MarkedYaml, ScalarStyle, YamlData, YamlLoader};
-use tranche_proto::{Connection, Job};
+use tranche_proto::{Connection, Job, Table};
 
 use crate::{Error, Result, nearest};
 
@@ -19,6 +19,10 @@ pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 pub fn read(text: &str, environment: Environment) -> Result<Job> {
     Reader { environment }.decode(&parse(text, "keys such as `source` and `sink`")?, "tranche.v1.Job")
+}
+
+pub(super) fn read_table(text: &str) -> Result<Table> {
+    Reader { environment: &|_| None }.decode(&parse(text, "keys such as `from`")?, "tranche.v1.Table")
 }
 
 /// Reads one connection of a connections file, which maps names to connections.

@@ -2,6 +2,7 @@
 
 mod check;
 mod file;
+mod rows;
 mod schema;
 
 use std::time::Duration;
@@ -10,6 +11,7 @@ pub use check::{check, check_connection, check_reading};
 pub use file::{connection_names, read, read_connection};
 use heck::ToSnakeCase;
 use prost::Message;
+pub use rows::read_tables;
 pub use schema::schema;
 use tranche_proto::{Connection, Job, Limits, Mode, Names, Settings};
 
@@ -75,7 +77,8 @@ impl JobExt for Job {
         let to = |settings: &Option<Settings>| settings.as_ref().and_then(|settings| settings.to.clone());
         let mut tables: Vec<_> = self.tables.iter().map(|table| (&table.from, to(&table.settings))).collect();
         tables.sort();
-        let known_by = (self.place(&self.source), self.place(&self.sink), to(&self.settings), tables);
+        let known_by =
+            (self.place(&self.source), self.place(&self.sink), to(&self.settings), tables, &self.tables_from);
         crate::digest(&serde_json::json!(known_by).to_string())
     }
 
@@ -116,7 +119,7 @@ impl ModeExt for Mode {
     }
 }
 
-/// `over` wins key by key. A key that holds a message is taken whole from one or the other.
+/// `over` wins key by key. `badRows` and an added column are taken whole from one or the other.
 pub fn overlay(base: &Settings, over: &Settings) -> Settings {
     let mut merged = base.clone();
     // Decoding what was just encoded cannot fail.

@@ -6,6 +6,7 @@ mod parquet;
 mod sink;
 mod source;
 mod writer;
+mod written;
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -8,6 +8,7 @@ use tranche_common::job::ModeExt;
 use tranche_common::plan::{Draft, TablePlan, Target, TargetColumn};
 use tranche_common::range::{PendingFile, Progress, RangeId};
 use tranche_common::sink::{Abilities, Attempt, Delivery, Hook, Published, Sealed, Sink, Writer};
+use tranche_common::source::SourceTable;
 use tranche_common::{Error, Result, crash};
 use tranche_proto::Mode;
 
@@ -79,6 +80,7 @@ impl Sink for Files {
             place: folder.path.display().to_string(),
             ..Target::default()
         };
+        target.knows_job = manifest.runs.iter().any(|earlier| earlier.job == draft.job);
         for (feed, column) in draft.definition.columns.iter().enumerate() {
             let (kind, as_text) = parquet::kind(&column.kind);
             if as_text {
@@ -150,6 +152,10 @@ impl Sink for Files {
             }
         }
         Ok(Published::Done { warnings: Vec::new() })
+    }
+
+    async fn written(&self, draft: &Draft, delivery: Option<&Delivery>) -> Result<SourceTable> {
+        super::written::table(&Folder::new(&self.root, draft)?, draft, delivery).await
     }
 
     async fn run_hook(&self, _hook: &Hook) -> Result<()> {

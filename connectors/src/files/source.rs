@@ -1,4 +1,4 @@
-//! A folder can be listed, but not yet read as a table.
+//! A folder can be listed, and what a run has written there can be read back.
 
 use async_trait::async_trait;
 use tranche_common::batch::{Batcher, Lane};
@@ -8,7 +8,7 @@ use tranche_common::schema::TableName;
 use tranche_common::source::{Entry, EntryKind, HeldSnapshot, Listing, Read, Source, SourceTable};
 use tranche_common::{Error, Result};
 
-use super::Files;
+use super::{Files, written};
 
 fn unreadable<T>() -> Result<T> {
     Err(Error::invalid("this version of Tranche reads only databases. A SQLite file is given as sqlite://PATH"))
@@ -37,16 +37,16 @@ impl Source for Files {
         unreadable()
     }
 
-    async fn split(&self, _table: &SourceTable, _bounds: &Bounds, _rows: u64) -> Result<Vec<Cut>> {
-        unreadable()
+    async fn split(&self, table: &SourceTable, bounds: &Bounds, _rows: u64) -> Result<Vec<Cut>> {
+        written::split(table, bounds)
     }
 
     async fn hold_snapshot(&self, _tables: &[TableName], _readers: u32) -> Result<Box<dyn HeldSnapshot>> {
         unreadable()
     }
 
-    async fn read(&self, _read: Read<'_>, _out: &mut Batcher) -> Result<Ending> {
-        unreadable()
+    async fn read(&self, read: Read<'_>, out: &mut Batcher) -> Result<Ending> {
+        written::read(read, out).await.map(|()| Ending::Complete)
     }
 
     async fn marks(&self, _table: &SourceTable) -> Result<Vec<String>> {

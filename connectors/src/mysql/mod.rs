@@ -10,6 +10,7 @@ mod read;
 mod sink;
 mod source;
 mod split;
+mod state;
 mod types;
 
 pub struct MySql {

@@ -50,6 +50,7 @@ impl MySql {
 #[async_trait]
 impl Reads for MySql {
     const COMPARES_ROWS: bool = false;
+    const CLOCKS: &str = "SELECT NOW(6), COALESCE(CONVERT_TZ(NOW(6), '+00:00', @@global.time_zone), NOW(6))";
 
     async fn list(&mut self, schemas: &[String]) -> Result<Listing> {
         let mut listing =

@@ -109,6 +109,10 @@ impl Session for Postgres {
         Ok(self.value(sql, &[]).await?.unwrap_or_default())
     }
 
+    fn from_hex(digits: &str) -> String {
+        format!("decode('{digits}', 'hex')")
+    }
+
     /// This form reads the same whatever `standard_conforming_strings` is.
     fn literal(text: &str) -> String {
         let quoted = format!("'{}'", text.replace('\'', "''"));

@@ -11,6 +11,7 @@ mod pour;
 mod read;
 mod sink;
 mod source;
+mod state;
 mod types;
 
 use sqlx::PgConnection;

@@ -63,6 +63,8 @@ impl Postgres {
 #[async_trait]
 impl Reads for Postgres {
     const COMPARES_ROWS: bool = true;
+    /// The driver overrides `TimeZone`. The log's zone starts out as the same.
+    const CLOCKS: &str = "SELECT now() AT TIME ZONE 'UTC', now() AT TIME ZONE current_setting('log_timezone')";
 
     async fn list(&mut self, _schemas: &[String]) -> Result<Listing> {
         let schema = self.value("SELECT current_schema()", &[]).await?.unwrap_or_default();

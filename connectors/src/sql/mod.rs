@@ -3,8 +3,10 @@
 mod access;
 mod created;
 pub mod defaults;
+mod delta;
 mod design;
 mod hooks;
+mod mend;
 mod pool;
 pub mod pour;
 mod publish;
@@ -13,6 +15,7 @@ pub mod select;
 mod sink;
 mod source;
 pub mod split;
+pub mod state;
 mod writer;
 
 use std::sync::Arc;
@@ -37,10 +40,8 @@ pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub const OWN_PREFIX: &str = "_tranche_";
 
 pub fn store<S: Reads + Writes>(address: Address) -> Store {
-    Store {
-        source: Arc::new(source::SqlSource::<S>::new(address.clone())),
-        sink: Arc::new(sink::SqlSink::<S>::new(address)),
-    }
+    let source = Arc::new(source::SqlSource::<S>::new(address.clone()));
+    Store { source: source.clone(), sink: Arc::new(sink::SqlSink::<S>::new(address, source)) }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -73,6 +74,8 @@ impl Row {
 #[async_trait]
 pub trait Session: Send + Sized + 'static {
     const QUOTE: char = '"';
+    /// It has no type for dates and times.
+    const TIMES_ARE_TEXT: bool = false;
 
     async fn connect(address: &Address, intent: Intent) -> Result<Self>;
 
@@ -99,6 +102,11 @@ pub trait Session: Send + Sized + 'static {
 
     fn literal(text: &str) -> String {
         format!("'{}'", text.replace('\'', "''"))
+    }
+
+    /// A literal for these bytes.
+    fn from_hex(digits: &str) -> String {
+        format!("x'{digits}'")
     }
 
     fn quote(name: &str) -> String {

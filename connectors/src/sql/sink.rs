@@ -5,15 +5,18 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use tranche_common::address::Address;
+use tranche_common::compare::RowKey;
 use tranche_common::kind::Kind;
-use tranche_common::plan::{Draft, TablePlan, Target, TargetColumn};
+use tranche_common::plan::{Draft, TablePlan, TableSpec, Target, TargetColumn};
 use tranche_common::range::{Progress, RangeId};
 use tranche_common::schema::{Column, TableName};
-use tranche_common::sink::{Abilities, Attempt, Delivery, Hook, Published, Sealed, Sink, Writer};
-use tranche_common::{Error, Result, crash, digest};
+use tranche_common::sink::{Abilities, Attempt, Delivery, Hook, Mending, Published, Sealed, Sink, Writer};
+use tranche_common::source::{Source, SourceTable};
+use tranche_common::{Error, ErrorKind, Result, crash, digest};
 use tranche_proto::Mode;
 
 use super::design::{add_column, design, own_table};
+use super::mend::mend;
 use super::pour::{self, Pour};
 use super::receipts::{FIRST_AFTER, FIRST_BEFORE, PREPARED, Receipts};
 use super::writer::SqlWriter;
@@ -121,11 +124,13 @@ pub trait Writes: Session {
 
 pub struct SqlSink<S> {
     pool: Arc<Pool<S>>,
+    /// The same database as a source.
+    reader: Arc<dyn Source>,
 }
 
 impl<S: Writes> SqlSink<S> {
-    pub fn new(address: Address) -> Self {
-        Self { pool: Pool::new(address) }
+    pub fn new(address: Address, reader: Arc<dyn Source>) -> Self {
+        Self { pool: Pool::new(address), reader }
     }
 
     /// A connection for one of a table's steps, with all earlier attempts on that table ended.
@@ -198,6 +203,7 @@ impl<S: Writes> Sink for SqlSink<S> {
             let mut fresh = design(&mut session, &draft).await?;
             let mut fresh_route = Route::of(&TablePlan { target: fresh.clone(), ..TablePlan::default() })?;
             if fresh_route.names().eq(route.names()) && fresh_route.swaps == route.swaps {
+                fresh.holds_rows = plan.target.holds_rows;
                 fresh_route.receipts = route.receipts;
                 (fresh.creates, fresh.detail) = (plan.target.creates, serde_json::to_value(&fresh_route)?);
                 (plan.target, route) = (fresh, fresh_route);
@@ -264,6 +270,30 @@ impl<S: Writes> Sink for SqlSink<S> {
             self.pool.put(session);
         }
         Ok(published)
+    }
+
+    async fn written(&self, draft: &Draft, delivery: Option<&Delivery>) -> Result<SourceTable> {
+        let route = delivery.map(|delivery| Route::of(&delivery.plan)).transpose()?;
+        let name = route.as_ref().map_or(&draft.spec.to, Route::loaded);
+        let mut session = self.pool.get(Intent::Look).await?;
+        if !session.exists(name).await? {
+            return Err(
+                Error::new(ErrorKind::Different, format!("the sink has no table `{name}`")).advise("Run the job first")
+            );
+        }
+        self.pool.put(session);
+        // Nothing else writes to a staging table, so its rows keep their positions.
+        let is_still = route.as_ref().is_some_and(|route| route.staging.is_some());
+        self.reader
+            .inspect(&TableSpec { from: Some(name.clone()), only: draft.spec.only, ..TableSpec::default() }, is_still)
+            .await
+    }
+
+    async fn mend(&self, mending: &Mending, keys: &[RowKey], rows: Option<&RecordBatch>) -> Result<()> {
+        let mut session = self.pool.get(Intent::Write).await?;
+        mend(&mut session, mending, keys, rows).await.map_err(|error| error.context("it cannot be repaired"))?;
+        self.pool.put(session);
+        Ok(())
     }
 
     async fn run_hook(&self, hook: &Hook) -> Result<()> {

@@ -11,10 +11,11 @@ use tranche_common::plan::TableSpec;
 use tranche_common::range::{Bounds, Cut, Ending, Key, KeyPart};
 use tranche_common::schema::{Column, Definition, TableName, position_of};
 use tranche_common::source::{Access, Entry, HeldSnapshot, KeyColumn, Listing, Read, Snapshot, Source, SourceTable};
+use tranche_common::watermark::{Scale, Watermark};
 use tranche_common::{Error, ErrorKind, Result};
 
 use super::select::{Selection, query_readings};
-use super::{Intent, Pool, Session, access, join, split};
+use super::{Intent, Pool, Session, access, delta, join, split};
 
 pub enum Subject<'a> {
     Table {
@@ -41,6 +42,19 @@ pub struct Described {
 pub trait Reads: Session {
     /// `(a, b) > (1, 2)` can use an index.
     const COMPARES_ROWS: bool;
+    /// Selects the present time in UTC, and in the server's own zone.
+    const CLOCKS: &str;
+
+    /// What is ordered for a watermark's column.
+    fn watermark_value(name: &str, _scale: Scale) -> String {
+        name.into()
+    }
+
+    /// The bound is Tranche's own spelling of a number or a date, so it needs no escaping.
+    fn watermark_comparison(name: &str, scale: Scale, operator: &str, bound: i128) -> String {
+        let quote = if scale == Scale::Integer { "" } else { "'" };
+        format!("{name} {operator} {quote}{}{quote}", scale.show(bound))
+    }
 
     async fn list(&mut self, schemas: &[String]) -> Result<Listing>;
 
@@ -245,6 +259,14 @@ impl<S: Reads> Source for SqlSource<S> {
         table.marks = Reads::marks(&mut session, &table).await?;
         self.pool.put(session);
         Ok(table)
+    }
+
+    async fn narrow(&self, table: &mut SourceTable, spec: &TableSpec, watermark: Option<&Watermark>) -> Result<()> {
+        let Some(keys) = &spec.settings.incremental else { return Ok(()) };
+        let mut session = self.pool.get(Intent::Read).await?;
+        delta::narrow(&mut session, table, (spec, keys), watermark).await?;
+        self.pool.put(session);
+        Ok(())
     }
 
     async fn split(&self, table: &SourceTable, bounds: &Bounds, rows: u64) -> Result<Vec<Cut>> {

@@ -27,6 +27,8 @@ pub fn failed(error: sqlx::Error) -> Error {
 
 #[async_trait]
 impl Session for Sqlite {
+    const TIMES_ARE_TEXT: bool = true;
+
     /// SQLite takes an unknown name in double quotes for a string, so a dropped column would read as its name.
     const QUOTE: char = '`';
 

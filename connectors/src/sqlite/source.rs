@@ -6,6 +6,7 @@ use tranche_common::batch::{Batcher, Lane};
 use tranche_common::range::{Key, KeyPart};
 use tranche_common::schema::TableName;
 use tranche_common::source::{Access, Entry, EntryKind, KeyColumn, Listing, SourceTable};
+use tranche_common::watermark::Scale;
 use tranche_common::{Error, Result, digest};
 
 use super::connect::failed;
@@ -31,6 +32,27 @@ impl Sqlite {
 #[async_trait]
 impl Reads for Sqlite {
     const COMPARES_ROWS: bool = false;
+    const CLOCKS: &str = "SELECT datetime('now', 'subsec'), datetime('now', 'localtime', 'subsec')";
+
+    /// Its times are text in several spellings, which SQLite reads to the millisecond.
+    fn watermark_value(name: &str, scale: Scale) -> String {
+        if scale == Scale::Integer { name.into() } else { format!("datetime({name}, 'subsec')") }
+    }
+
+    /// The second condition is one that an index on the text can serve, whatever its spelling and zone.
+    fn watermark_comparison(name: &str, scale: Scale, operator: &str, bound: i128) -> String {
+        let (value, bound) = (Self::watermark_value(name, scale), scale.show(bound));
+        let (coarse, margin) = if operator.starts_with('>') { (">", "-2 days") } else { ("<", "+2 days") };
+        match scale {
+            Scale::Integer => format!("{name} {operator} {bound}"),
+            Scale::Days => {
+                format!("(date({name}) {operator} '{bound}' AND {name} {coarse} date('{bound}', '{margin}'))")
+            }
+            _ => format!(
+                "({value} {operator} datetime('{bound}', 'subsec') AND {name} {coarse} date('{bound}', '{margin}'))"
+            ),
+        }
+    }
 
     async fn list(&mut self, _schemas: &[String]) -> Result<Listing> {
         let mut listing = Listing { engine: ENGINE.into(), ..Listing::default() };

@@ -1,5 +1,6 @@
 //! From a job to a plan for each of its tables. It changes nothing.
 
+mod configured;
 mod preview;
 mod reading;
 mod resolve;
@@ -8,7 +9,7 @@ mod shape;
 use std::collections::BTreeMap;
 
 pub use preview::preview;
-pub use reading::for_reading;
+pub use reading::{cut_whole, for_comparing, for_reading};
 pub use resolve::is_called;
 pub use shape::RunFacts;
 use tranche_common::job::{JobExt, ModeExt};
@@ -16,11 +17,13 @@ use tranche_common::plan::{TablePlan, TableSpec};
 use tranche_common::schema::TableName;
 use tranche_common::sink::Abilities;
 use tranche_common::source::{Entry, EntryKind, Listing};
+use tranche_common::state::Store;
 use tranche_common::task::{Outcome, Step};
 use tranche_common::{Error, ErrorKind, Result, digest};
-use tranche_proto::{Consistency, Mode};
+use tranche_proto::{Consistency, Job, Mode};
 
 use crate::errands::{Errands, outcome};
+use crate::watermarks;
 
 /// What the two ends are, and which tables the job means.
 pub struct Survey {
@@ -31,16 +34,16 @@ pub struct Survey {
     pub warnings: Vec<String>,
 }
 
-async fn list(errands: &Errands) -> Result<Listing> {
-    let schemas = errands.job.tables.iter().filter_map(|table| Some(table.from.split_once('.')?.0.to_owned()));
+async fn list(errands: &Errands, job: &Job) -> Result<Listing> {
+    let schemas = job.tables.iter().filter_map(|table| Some(table.from.split_once('.')?.0.to_owned()));
     let schemas = schemas.collect::<std::collections::BTreeSet<_>>().into_iter().collect();
     outcome!(errands.first(Step::List { schemas }).await, Outcome::Listed(listing) => listing)
 }
 
 /// `known` tables count as there, so that a run can be resumed after one of its finished tables was dropped.
 pub async fn survey(errands: &Errands, known: &[TableName]) -> Result<Survey> {
-    let job = &errands.job;
-    let (listing, abilities) = tokio::join!(list(errands), errands.first(Step::Probe));
+    let job = &configured::whole_job(errands).await?;
+    let (listing, abilities) = tokio::join!(list(errands, job), errands.first(Step::Probe));
     let (mut listing, abilities) = (listing?, outcome!(abilities, Outcome::Probed(abilities) => abilities)?);
     errands.check_route().await?;
     for name in known {
@@ -59,6 +62,7 @@ pub async fn survey(errands: &Errands, known: &[TableName]) -> Result<Survey> {
 
 pub struct Planner<'a> {
     pub errands: &'a Errands,
+    pub store: &'a (dyn Store + 'static),
     pub survey: &'a Survey,
     pub facts: RunFacts,
     /// Differs between all starts of a run, so that no table's tag comes twice.
@@ -78,9 +82,17 @@ impl Planner<'_> {
     /// A mistake in the job fails the whole. Any other fault fails only its table.
     pub async fn plan(&self, specs: &[TableSpec]) -> Result<Vec<Result<TablePlan>>> {
         let in_snapshot = self.survey.uses_snapshot;
-        let steps = specs.iter().map(|spec| Step::Inspect { spec: Box::new(spec.clone()), in_snapshot });
-        let mut plans = Vec::new();
-        for (spec, answer) in specs.iter().zip(self.errands.all(steps.collect()).await) {
+        let (mut steps, mut unmarked, mut plans) = (Vec::new(), Vec::new(), Vec::new());
+        for spec in specs {
+            let mut watermark = None;
+            if spec.settings.incremental.is_some() {
+                let stored = watermarks::load(self.store, &self.errands.job, spec).await?;
+                unmarked.extend(stored.is_none().then_some(&spec.to));
+                watermark = Some(stored.unwrap_or_default());
+            }
+            steps.push(Step::Inspect { spec: Box::new(spec.clone()), in_snapshot, watermark });
+        }
+        for (spec, answer) in specs.iter().zip(self.errands.all(steps).await) {
             let plan = outcome!(answer, Outcome::Inspected(source) => *source).and_then(|source| {
                 let mut draft = shape::draft(spec, &source, self.survey, &self.facts)?;
                 draft.tag = digest(&format!("{} {} {}", self.facts.run, self.incarnation, spec.to));
@@ -97,16 +109,35 @@ impl Planner<'_> {
                 && plan.target.parents.iter().any(|parent| self.spec_of(parent).is_some())
         };
         let mut restaged = Vec::new();
-        for plan in plans.iter_mut().flatten().filter(|plan| refers_to_job(plan)) {
+        for plan in plans.iter_mut().flatten() {
+            let is_mixed = !plan.draft.is_staged() && plan.target.holds_rows && !self.survey.abilities.files;
+            let warning = match () {
+                () if refers_to_job(plan) => {
+                    "it refers to a table of this job, so its rows are staged and published together"
+                }
+                () if is_mixed && plan.spec().compares_content() => {
+                    "its rows are staged, to be compared apart from the target's"
+                }
+                () => continue,
+            };
             plan.draft.must_stage = true;
-            plan.draft
-                .warnings
-                .push("it refers to a table of this job, so its rows are staged and published together".into());
+            plan.draft.warnings.push(warning.into());
             restaged.push(plan.draft.tag.clone());
         }
         self.design(&mut plans, |plan| restaged.contains(&plan.draft.tag)).await?;
         let sources: BTreeMap<_, _> = plans.iter().flatten().map(|plan| (&plan.source.place, plan.spec())).collect();
         for plan in plans.iter().flatten() {
+            let spec = plan.spec();
+            if plan.target.knows_job && plan.target.holds_rows && unmarked.contains(&&spec.to) {
+                let cause = format!(
+                    "`{}` holds earlier runs of this job, and the state has no watermark for it",
+                    spec.to_label
+                );
+                return Err(Error::invalid(cause).advise(
+                    "Name the `--state` that they used, or say where to go on with `tranche watermark set`, \
+                     or append every row again after `tranche watermark reset`",
+                ));
+            }
             self.check(plan, sources.get(&plan.target.place).copied())
                 .map_err(|error| error.context(&plan.spec().from_label))?;
         }

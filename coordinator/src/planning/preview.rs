@@ -3,6 +3,7 @@
 use tranche_common::Result;
 use tranche_common::job::JobExt;
 use tranche_common::plan::TablePlan;
+use tranche_common::state::Store;
 use tranche_common::task::{Outcome, Step};
 use tranche_proto::{PlanResponse, PlannedRange};
 
@@ -14,7 +15,7 @@ use crate::scheduler::{Sizes, first_ranges, pieces};
 async fn ranges(errands: &Errands, plan: &TablePlan) -> Result<Vec<PlannedRange>> {
     let slots = errands.job.slots();
     let mut planned = Vec::new();
-    for range in first_ranges(plan, slots) {
+    for range in first_ranges(&plan.source, Sizes::of(plan, slots).range_rows) {
         if !range.uncut {
             let estimated_rows = if range.bounds.nulls { 0 } else { plan.source.rows };
             planned.push(PlannedRange { keys: range.bounds.to_string(), estimated_rows, cut_later: false });
@@ -35,11 +36,11 @@ async fn ranges(errands: &Errands, plan: &TablePlan) -> Result<Vec<PlannedRange>
     Ok(planned)
 }
 
-pub async fn preview(errands: &Errands) -> Result<PlanResponse> {
+pub async fn preview(errands: &Errands, store: &(dyn Store + 'static)) -> Result<PlanResponse> {
     let survey = survey(errands, &[]).await?;
     let record = RunRecord { job: errands.job.redacted(), ..RunRecord::default() };
     let planner =
-        Planner { errands, survey: &survey, facts: RunFacts::of(&record), incarnation: 0, awaits_before: false };
+        Planner { errands, store, survey: &survey, facts: RunFacts::of(&record), incarnation: 0, awaits_before: false };
     let mut tables = Vec::new();
     for (spec, plan) in survey.specs.iter().zip(planner.plan(&survey.specs).await?) {
         let mut table = tranche_proto::TablePlan {

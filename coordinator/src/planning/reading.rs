@@ -1,17 +1,18 @@
-//! Plans one table for a client that takes its rows as Arrow, with no sink.
+//! Plans tables that are only read: for a Flight client, or for a comparison.
 
 use std::sync::Arc;
 
+use tranche_common::job::JobExt;
 use tranche_common::kind::Kind;
 use tranche_common::plan::{TablePlan, Target, TargetColumn};
 use tranche_common::range::Bounds;
 use tranche_common::sink::Abilities;
-use tranche_common::source::Access;
+use tranche_common::source::{Access, SourceTable};
 use tranche_common::task::{Outcome, Step};
-use tranche_common::{Error, Result};
+use tranche_common::{Error, Result, digest};
 use tranche_proto::Mode;
 
-use super::{RunFacts, Survey, list, resolve, shape};
+use super::{RunFacts, Survey, has_label, list, resolve, shape, survey};
 use crate::actor::wall_clock;
 use crate::errands::{Errands, outcome};
 use crate::records::RunRecord;
@@ -29,7 +30,7 @@ fn plain(kind: &Kind) -> Kind {
 }
 
 pub async fn for_reading(errands: &Errands) -> Result<(Arc<TablePlan>, Vec<Bounds>)> {
-    let listing = list(errands).await?;
+    let listing = list(errands, &errands.job).await?;
     let abilities =
         Abilities { engine: "arrow".into(), modes: vec![Mode::Insert], files: true, ..Abilities::default() };
     let (specs, warnings) = resolve::tables(&errands.job, &listing, &abilities)?;
@@ -37,10 +38,10 @@ pub async fn for_reading(errands: &Errands) -> Result<(Arc<TablePlan>, Vec<Bound
     let [spec] = &survey.specs[..] else {
         return Err(Error::invalid(format!("a flight is one table, and this job has {}", survey.specs.len())));
     };
-    if spec.skippable_rows() > 0 {
-        return Err(Error::invalid("a flight skips no rows. Leave them out with `where`"));
+    if spec.skippable_rows() > 0 || spec.settings.incremental.is_some() {
+        return Err(Error::invalid("a flight has no `badRows` and no `incremental`. Leave rows out with `where`"));
     }
-    let inspect = Step::Inspect { spec: Box::new(spec.clone()), in_snapshot: false };
+    let inspect = Step::Inspect { spec: Box::new(spec.clone()), in_snapshot: false, watermark: None };
     let mut source = outcome!(errands.ask(inspect).await, Outcome::Inspected(source) => *source)?;
     // Rows can move between the reads of two ranges, and nothing here would notice.
     if source.access.positional {
@@ -57,15 +58,51 @@ pub async fn for_reading(errands: &Errands) -> Result<(Arc<TablePlan>, Vec<Bound
     });
     let target = Target { columns: columns.collect(), batch_rows: BATCH_ROWS, ..Target::default() };
     let plan = Arc::new(TablePlan { source, draft, target });
-    let (mut open, mut ranges, rows) = (first_ranges(&plan, 1), Vec::new(), Sizes::of(&plan, 1).range_rows);
+    let rows = Sizes::of(&plan, 1).range_rows;
+    let split = |bounds: &Bounds| Step::Split { plan: plan.clone(), bounds: bounds.clone(), rows };
+    let ranges = cut_whole(errands, &plan.source, rows, split).await?;
+    Ok((plan, ranges))
+}
+
+/// Plans with no targets. An incremental table is taken whole.
+pub async fn for_comparing(errands: &Errands) -> Result<(Survey, Vec<Result<TablePlan>>)> {
+    let survey = survey(errands, &[]).await?;
+    let (id, job) = (uuid::Uuid::now_v7().to_string(), errands.job.redacted());
+    let facts =
+        RunFacts::of(&RunRecord { id, job_key: job.key(), job, started_at: wall_clock(), ..RunRecord::default() });
+    let steps = survey.specs.iter().map(|spec| Step::Inspect {
+        spec: spec.clone().into(),
+        in_snapshot: false,
+        watermark: None,
+    });
+    let answers = errands.all(steps.collect()).await;
+    let plans = survey.specs.iter().zip(answers).map(|(spec, answer)| {
+        let plan = outcome!(answer, Outcome::Inspected(source) => *source).and_then(|source| {
+            let mut draft = shape::draft(spec, &source, &survey, &facts)?;
+            draft.tag = digest(&format!("{} {}", facts.run, spec.to));
+            Ok(TablePlan { source, draft, ..TablePlan::default() })
+        });
+        has_label(spec, plan)
+    });
+    let plans = plans.collect::<Result<_>>()?;
+    Ok((survey, plans))
+}
+
+/// Cuts until no piece is left to be cut again.
+pub async fn cut_whole(
+    errands: &Errands,
+    table: &SourceTable,
+    rows: u64,
+    split: impl Fn(&Bounds) -> Step,
+) -> Result<Vec<Bounds>> {
+    let (mut open, mut ranges) = (first_ranges(table, rows), Vec::new());
     while let Some(range) = open.pop() {
         if range.uncut {
-            let split = Step::Split { plan: plan.clone(), bounds: range.bounds.clone(), rows };
-            let cuts = outcome!(errands.ask(split).await, Outcome::Cut(cuts) => cuts)?;
+            let cuts = outcome!(errands.ask(split(&range.bounds)).await, Outcome::Cut(cuts) => cuts)?;
             open.extend(pieces(&range.bounds, &cuts).into_iter().rev());
         } else {
             ranges.push(range.bounds);
         }
     }
-    Ok((plan, ranges))
+    Ok(ranges)
 }

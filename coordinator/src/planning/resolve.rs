@@ -28,6 +28,20 @@ pub fn is_called(spec: &TableSpec, name: &str) -> bool {
     [&spec.from_label, &spec.to_label, &full].iter().any(|label| label.eq_ignore_ascii_case(name))
 }
 
+fn check_incremental(spec: &TableSpec) -> Result<()> {
+    let (Some(keys), mode) = (&spec.settings.incremental, spec.mode()) else { return Ok(()) };
+    Err(Error::invalid(match () {
+        () if keys.column.is_empty() => "`incremental` needs `column`".into(),
+        () if mode.overwrites() => {
+            format!("`{}` with `incremental` would keep only the last delta. Use `merge` or `insert`", mode.word())
+        }
+        () if !keys.lookback.is_empty() && !mode.is_merge() => {
+            "`lookback` reads rows again, so it needs `mode: merge` or `merge_direct`".into()
+        }
+        () => return Ok(()),
+    }))
+}
+
 fn is_pattern(text: &str) -> bool {
     text.contains(['*', '?'])
 }
@@ -224,6 +238,7 @@ impl<'a> Resolver<'a> {
                     modes.join(", ")
                 )));
             }
+            check_incremental(spec).map_err(|error| error.context(&spec.from_label))?;
             let target =
                 if self.abilities.folds_case { spec.to.to_string().to_lowercase() } else { spec.to.to_string() };
             if let Some(other) = targets.insert(target, &spec.from_label) {

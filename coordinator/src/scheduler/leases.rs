@@ -130,15 +130,29 @@ impl Scheduler {
         let (now, expires) = (self.now, self.now + LEASE_MILLIS);
         let has_gathered = now >= self.gathers_since.map_or(0, |since| since + GATHERING_MILLIS);
         let mut refused = Vec::new();
+        for (id, run) in &mut self.runs {
+            let own = self.errands.values().filter(|errand| errand.task.for_run.as_ref() == Some(id));
+            run.errands = own.filter(|errand| errand.holder.is_some()).count();
+        }
         for (id, errand) in self.errands.iter_mut().filter(|(_, errand)| errand.holder.is_none()) {
+            let run = errand.task.for_run.as_ref().and_then(|run| self.runs.get_mut(run));
+            if run.as_ref().is_some_and(|run| run.is_full()) {
+                continue;
+            }
             let (needs, reader) = (&errand.needs, errand.reader.as_deref());
             let connections = [&errand.task.source, &errand.task.sink].map(|end| end.as_ref().map(|_| 1));
-            let booking = if reader.is_some() { Booking::Slot } else { Booking::Look };
+            let is_long = matches!(errand.task.step, Step::Serve { .. } | Step::Scan(_) | Step::Mend(_));
+            let booking = if is_long { Booking::Slot } else { Booking::Look };
             let shared = needs.iter().try_for_each(|need| room.check_shared(need));
             match shared
                 .and_then(|()| room.find(&Want { needs, connections, disks: &Default::default(), reader, booking }))
             {
+                Ok(Some(seat)) if seat.reader.is_some() => {
+                    refused
+                        .push((*id, Error::invalid("a repair needs a worker that opens both the source and the sink")));
+                }
                 Ok(Some(seat)) => {
+                    run.into_iter().for_each(|run| run.errands += 1);
                     room.occupy(&seat, needs);
                     let lease = Lease { run: errand.session.clone(), epoch: *id };
                     self.effects.orders.push((seat.worker.clone(), Order::Grant(lease, Box::new(errand.task.clone()))));

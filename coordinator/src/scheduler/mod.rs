@@ -1,5 +1,6 @@
 //! The pure state machine: events and the time go in, records to store and orders for workers come out.
 
+mod checking;
 mod groups;
 mod leases;
 mod pace;
@@ -16,6 +17,8 @@ mod view;
 
 use std::collections::BTreeMap;
 
+pub use checking::Check;
+use pace::Pace;
 pub use retry::Policy;
 use room::{Need, Pair, Seat, Worker};
 pub use run::Run;
@@ -25,7 +28,7 @@ use tranche_common::{Error, Result};
 use tranche_proto::{Job, Lease, State};
 
 use crate::records::Millis;
-use crate::store::Write;
+use tranche_common::state::Write;
 
 /// A lease, or a worker, that is not heard of for this long is given up.
 pub const LEASE_MILLIS: Millis = 10_000;
@@ -42,6 +45,7 @@ pub struct Effects {
     pub changes: Vec<Vec<Write>>,
     pub orders: Vec<(String, Order)>,
     pub answers: Vec<(u64, Result<Outcome>)>,
+    pub checks: Vec<Check>,
     pub stopped: Vec<String>,
 }
 
@@ -59,14 +63,15 @@ pub struct Errand {
     needs: Pair<Need>,
     /// The worker that must do it.
     reader: Option<String>,
+    pace: Pace,
     asked_at: Millis,
     holder: Option<Holder>,
 }
 
 impl Errand {
-    pub fn new(session: &str, job: &Job, step: Step, reader: Option<String>) -> Self {
-        let (session, task) = (session.to_owned(), Task::new(job, step));
-        Self { session, task, needs: Need::of(job), reader, asked_at: 0, holder: None }
+    pub fn new(session: &str, job: &Job, step: Step, reader: Option<String>, for_run: Option<String>) -> Self {
+        let (session, task) = (session.to_owned(), Task { for_run, ..Task::new(job, step) });
+        Self { session, task, needs: Need::of(job), reader, pace: Pace::of(job), asked_at: 0, holder: None }
     }
 }
 
@@ -78,6 +83,8 @@ pub struct Scheduler {
     workers: BTreeMap<String, Worker>,
     runs: BTreeMap<String, Run>,
     errands: BTreeMap<u64, Errand>,
+    /// By session.
+    paces: BTreeMap<String, Pace>,
     last_errand: u64,
     effects: Effects,
 }
@@ -109,6 +116,7 @@ impl Scheduler {
 
     /// Gives the number under which the answer will come.
     pub fn ask(&mut self, errand: Errand) -> u64 {
+        self.paces.entry(errand.session.clone()).or_insert_with(|| errand.pace.clone());
         self.last_errand += 1;
         self.errands.insert(self.last_errand, Errand { asked_at: self.now, ..errand });
         self.last_errand
@@ -116,6 +124,7 @@ impl Scheduler {
 
     /// Drops a session's errands, and lets the workers close its connections.
     pub fn end_session(&mut self, session: &str) {
+        self.paces.remove(session);
         for (id, _) in self.errands.extract_if(.., |_, errand| errand.session == session) {
             self.effects.answers.push((id, Err(Error::failed("nobody waits for the answer"))));
         }
@@ -144,7 +153,11 @@ impl Scheduler {
 
     /// How long the reader of these rows must wait.
     pub fn pace(&mut self, lease: &Lease, rows: u64, bytes: u64) -> Millis {
-        self.runs.get_mut(&lease.run).map_or(0, |run| run.pace(lease.epoch, rows, bytes, self.now))
+        let errand = self.errands.get(&lease.epoch).filter(|errand| errand.session == lease.run);
+        match self.runs.get_mut(errand.and_then(|errand| errand.task.for_run.as_ref()).unwrap_or(&lease.run)) {
+            Some(run) => run.pace(lease.epoch, rows, bytes, self.now),
+            None => self.paces.get_mut(&lease.run).map_or(0, |pace| pace.wait(rows, bytes, self.now)),
+        }
     }
 
     /// Acts on the time and on all events since the last call.
@@ -156,6 +169,7 @@ impl Scheduler {
         self.dispatch();
         for run in self.runs.values_mut() {
             self.effects.changes.append(&mut run.changes);
+            self.effects.checks.append(&mut run.checks);
             let revoked = run
                 .revoked
                 .drain(..)

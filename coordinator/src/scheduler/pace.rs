@@ -8,7 +8,7 @@ use crate::records::Millis;
 /// How much unused allowance is kept, so that the time spent on a batch counts toward its wait.
 const CREDIT_MILLIS: f64 = 1000.0;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Pace {
     rows_per_second: Option<u64>,
     bytes_per_second: Option<u64>,

@@ -12,8 +12,9 @@ use tranche_common::{Error, ErrorKind, Result, digest};
 
 use super::retry::Policy;
 use super::run::{Leased, Run, Work};
-use super::table::{Table, first_ranges, pieces};
+use super::table::{Sizes, Table, first_ranges, pieces};
 use crate::records::{Millis, Phase, RangeRecord, TableId, Totals};
+use crate::watermarks;
 
 /// A task that has outlived this many workers is taken to be what kills them.
 const MOST_LOSSES: u32 = 20;
@@ -133,7 +134,7 @@ impl Run {
         self.tables.get_mut(&id).ok_or_else(|| Error::failed("the run has no such table"))
     }
 
-    fn enter_phase(&mut self, id: TableId, phase: Phase) {
+    pub(super) fn enter_phase(&mut self, id: TableId, phase: Phase) {
         self.note(id, |record| {
             record.phase = phase;
             true
@@ -222,7 +223,11 @@ impl Run {
             changes = table.set_plan(TablePlan { target, ..TablePlan::clone(&table.plan) });
         }
         if phase == Phase::Prepare {
-            changes.extend(first_ranges(&table.plan, slots).into_iter().map(|range| vec![table.add_range(range).1]));
+            changes.extend(
+                first_ranges(&table.plan.source, Sizes::of(&table.plan, slots).range_rows)
+                    .into_iter()
+                    .map(|range| vec![table.add_range(range).1]),
+            );
         }
         table.prepared = phase != Phase::Design;
         self.changes.append(&mut changes);
@@ -244,7 +249,8 @@ impl Run {
         let copied = table.ranges.values().fold(0, |sum, range| range.progress.fingerprint.wrapping_add(sum));
         let has_moved = fingerprint.is_some_and(|now| now != copied);
         table.record.recopies += u32::from(has_moved);
-        self.enter_phase(id, if has_moved { Phase::Discard } else { Phase::Seal });
+        let next = if table.plan.spec().compares_content() { Phase::Verify } else { Phase::Seal };
+        self.enter_phase(id, if has_moved { Phase::Discard } else { next });
         Ok(())
     }
 
@@ -306,8 +312,12 @@ impl Run {
         };
         self.table(first)?.record.group_warnings.extend(warnings);
         for id in tables {
-            let has_after = !self.table(id)?.record.spec.entry.after.is_empty();
-            self.enter_phase(id, if has_after { Phase::After } else { Phase::CleanUp });
+            let Some(table) = self.tables.get_mut(&id) else { continue };
+            let (spec, delta) = (table.plan.spec(), table.plan.source.delta.as_ref());
+            let watermark = delta.map(|delta| watermarks::save(&self.job, spec, delta.next.clone()));
+            table.record.phase = if spec.entry.after.is_empty() { Phase::CleanUp } else { Phase::After };
+            self.changes.push(watermark.into_iter().chain([table.save()]).collect());
+            self.queue_table(id);
         }
         Ok(())
     }

@@ -59,7 +59,7 @@ impl Need {
     pub fn disk<'a>(&self, worker: &'a Worker) -> Option<&'a str> {
         let disk = match &self.location {
             Location::Network => "",
-            Location::Own(name) => worker.offer.connections.get(name)?.disk(),
+            Location::Own(name) => worker.offer.connections.get(name)?.disk.as_str(),
             Location::Disk(path) => {
                 let roots = worker.offer.roots.iter().filter(|root| path.starts_with(&root.path));
                 &roots.max_by_key(|root| root.path.len())?.disk
@@ -190,7 +190,8 @@ impl<'a> Room<'a> {
                     Error::invalid("no worker opens both ends, and none that opens the sink takes rows from another")
                         .advise("Start those with `--listen`")
                 })?;
-                writer.zip(self.freest(want.booking, reads).flatten().map(Some))
+                let reader = self.freest(want.booking, reads).flatten();
+                if want.booking == Booking::Snapshot { reader.zip(Some(None)) } else { writer.zip(reader.map(Some)) }
             }
         };
         let seat = |(worker, reader)| Seat { worker, reader, booking: want.booking, connections: want.connections };
@@ -229,7 +230,11 @@ impl<'a> Room<'a> {
         }
         let names: BTreeSet<_> = seen.into_values().map(String::as_str).collect();
         let names = names.into_iter().collect::<Vec<_>>().join(", ");
+        let way = match need.location {
+            Location::Own(_) => "Give it one URL in all their files",
+            _ => "Mount one folder as the same `--root` on all of them",
+        };
         Err(Error::invalid(format!("the workers {names} do not share {}", need.place))
-            .advise("Mount one folder on all of them, or pick the workers with `placement`"))
+            .advise(format!("{way}, or pick the workers with `placement`")))
     }
 }

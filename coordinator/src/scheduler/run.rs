@@ -8,6 +8,7 @@ use tranche_common::{Error, ErrorKind, Result};
 use tranche_proto::{Job, State};
 
 use super::Holder;
+use super::checking::{Check, Checking};
 use super::groups::Groups;
 use super::pace::Pace;
 use super::retry::Faults;
@@ -15,7 +16,7 @@ use super::room::{Need, Pair};
 use super::snapshot::Snapshots;
 use super::table::Table;
 use crate::records::{Millis, Phase, RunRecord, Stage, TableId, keys};
-use crate::store::Write;
+use tranche_common::state::Write;
 
 /// At most one lease on each holds at a time. The step itself follows from the records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -58,6 +59,11 @@ pub struct Run {
     pub(super) source_cap: Option<u32>,
     /// The worker that it waits for.
     pub(super) lacks: Option<Error>,
+    pub(super) checking: Option<Checking>,
+    /// Yet to be started.
+    pub(super) checks: Vec<Check>,
+    /// Those of its comparison that hold a slot.
+    pub(super) errands: usize,
     /// Yet to be stored.
     pub changes: Vec<Vec<Write>>,
     pub(super) revoked: Vec<(String, u64)>,
@@ -81,6 +87,9 @@ impl Run {
             needs: Need::of(&record.job),
             source_cap: None,
             lacks: None,
+            checking: None,
+            checks: Vec::new(),
+            errands: 0,
             record,
             tables: BTreeMap::new(),
             changes: Vec::new(),
@@ -194,7 +203,7 @@ impl Run {
         self.stirred = true;
         let Some(table) = self.tables.get(&id).filter(|table| !table.is_failed()) else { return };
         match table.record.phase {
-            Phase::Unplanned | Phase::Sealed | Phase::Done => {}
+            Phase::Unplanned | Phase::Verify | Phase::Sealed | Phase::Done => {}
             Phase::Copy if table.prepared => {
                 let open = table.ranges.iter().filter(|(_, range)| range.progress.end.is_none());
                 let works: Vec<_> = open
@@ -242,8 +251,11 @@ impl Run {
         while in_tables(self) && std::mem::take(&mut self.stirred) {
             self.queue_publications();
             self.mind_snapshot(now);
+            self.start_check();
         }
-        if in_tables(self) && self.ready.is_empty() && self.leases.is_empty() && self.waiting.is_empty() {
+        let is_idle =
+            self.ready.is_empty() && self.leases.is_empty() && self.waiting.is_empty() && self.checking.is_none();
+        if in_tables(self) && is_idle {
             if self.tables.values().all(|table| table.record.phase == Phase::Done) {
                 self.leave_stage(now);
             } else {
@@ -254,9 +266,12 @@ impl Run {
 
     pub(super) fn next(&self) -> Option<Work> {
         let (.., work) = *self.ready.first()?;
-        let busy = self.leases.values().filter(|leased| leased.work != Work::Hold).count();
-        let is_blocked = busy >= self.job.slots() as usize || self.snapshots.is_awaited();
-        (work == Work::Hold || !is_blocked).then_some(work)
+        (work == Work::Hold || !self.is_full() && !self.snapshots.is_awaited()).then_some(work)
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.errands + self.leases.values().filter(|leased| leased.work != Work::Hold).count()
+            >= self.job.slots() as usize
     }
 
     pub(super) fn pace(&mut self, epoch: u64, rows: u64, bytes: u64, now: Millis) -> Millis {

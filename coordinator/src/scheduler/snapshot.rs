@@ -60,6 +60,7 @@ impl Run {
         if self.snapshots.held.is_none() {
             self.snapshots.held = Some((snapshot, worker));
             self.record.snapshots += 1;
+            self.stirred = true;
             self.store();
         }
     }

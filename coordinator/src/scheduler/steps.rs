@@ -18,7 +18,9 @@ impl Run {
     pub(super) fn want(&self, work: Work) -> Want<'_> {
         let reader = self.pinned_to(work);
         let connections = match work {
-            Work::Hold => [Some(if self.record.lines_up { self.readers() + 1 } else { 1 }), None],
+            // All rows will be read on its worker, which thus needs a way to the sink.
+            Work::Hold if self.record.lines_up => [Some(self.readers() + 1), Some(0)],
+            Work::Hold => [Some(1), None],
             Work::Split(..) => [Some(1), None],
             Work::Table(id) if self.tables[&id].record.phase == Phase::Recheck => [Some(1), None],
             Work::Copy(..) => [Some(reader.is_none().into()), Some(1)],
@@ -35,7 +37,7 @@ impl Run {
 
     /// From its first task on, a run keeps to the workers that see the same folders.
     pub(super) fn note_disks(&mut self, workers: Pair<&Worker>, connections: Pair<Option<u32>>) {
-        for end in (0..2).filter(|end| connections[*end].is_some()) {
+        for end in (0..2).filter(|end| connections[*end] > Some(0)) {
             let disk = self.needs[end].disk(workers[end]).filter(|disk| !disk.is_empty());
             if let (Some(disk), unset @ None) = (disk, &mut self.record.disks[end]) {
                 *unset = Some(disk.to_owned());
@@ -110,7 +112,7 @@ impl Run {
             Phase::Unplanned | Phase::Design => Step::Design(Box::new(plan.draft.clone())),
             Phase::Prepare | Phase::Copy => Step::Prepare { plan, resumed: table.record.phase == Phase::Copy },
             Phase::Recheck => Step::Recheck { plan, fingerprint: table.needs_fingerprint() },
-            Phase::Seal | Phase::Sealed => Step::Seal(table.delivery()),
+            Phase::Verify | Phase::Seal | Phase::Sealed => Step::Seal(table.delivery()),
             Phase::After => Step::Hook(Hook::AfterTable(plan)),
             Phase::Discard | Phase::CleanUp | Phase::Done => Step::CleanUp(table.delivery()),
         }

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tranche_common::Result;
-use tranche_common::plan::TablePlan;
+use tranche_common::plan::{TablePlan, TableSpec};
 use tranche_common::range::{Bounds, Cut, Progress, RangeId};
 use tranche_common::sink::Delivery;
+use tranche_common::source::SourceTable;
 
 use crate::records::{Phase, RangeRecord, TableRecord, Totals};
-use crate::store::Write;
+use tranche_common::state::Write;
 
 const PLAN_PAGE_BYTES: usize = 512 << 10;
 const RANGE_BYTES: u64 = 128 << 20;
@@ -37,8 +38,12 @@ pub struct Sizes {
 
 impl Sizes {
     pub fn of(plan: &TablePlan, slots: u32) -> Self {
-        let (settings, width) = (&plan.spec().settings, plan.source.row_bytes.max(1));
-        let share = plan.source.rows / (RANGES_FOR_EACH_SLOT * u64::from(slots));
+        Self::of_table(&plan.source, plan.spec(), slots)
+    }
+
+    pub fn of_table(table: &SourceTable, spec: &TableSpec, slots: u32) -> Self {
+        let (settings, width) = (&spec.settings, table.row_bytes.max(1));
+        let share = table.rows / (RANGES_FOR_EACH_SLOT * u64::from(slots));
         Self {
             range_rows: settings.range_rows.unwrap_or((RANGE_BYTES / width).min(share.max(FEWEST_RANGE_ROWS))).max(1),
             page_rows: settings.batch_rows.unwrap_or(PAGE_BYTES / width).max(1),
@@ -47,10 +52,10 @@ impl Sizes {
 }
 
 /// Ranges that cover the table whatever it holds.
-pub fn first_ranges(plan: &TablePlan, slots: u32) -> Vec<RangeRecord> {
-    let access = &plan.source.access;
+pub fn first_ranges(table: &SourceTable, range_rows: u64) -> Vec<RangeRecord> {
+    let access = &table.access;
     // A range that cannot be handed back is not left to an estimate.
-    let is_large = plan.source.rows > Sizes::of(plan, slots).range_rows || !access.unique;
+    let is_large = table.rows > range_rows || !access.unique;
     let values = RangeRecord { uncut: is_large && !access.key.is_empty(), ..RangeRecord::default() };
     let nulls = RangeRecord { bounds: Bounds { nulls: true, ..Bounds::default() }, ..RangeRecord::default() };
     [values].into_iter().chain(access.key.iter().any(|key| key.nullable).then_some(nulls)).collect()
@@ -129,9 +134,16 @@ impl Table {
 
     /// Forgets all that was copied. Takes effect when the table's record is saved.
     pub fn reset(&mut self) {
-        let TableRecord { spec, plan_version, next_range, recopies, .. } = std::mem::take(&mut self.record);
-        self.record =
-            TableRecord { spec, plan_version, first_range: next_range, next_range, recopies, ..TableRecord::default() };
+        let TableRecord { spec, plan_version, next_range, recopies, earlier, .. } = std::mem::take(&mut self.record);
+        self.record = TableRecord {
+            spec,
+            plan_version,
+            first_range: next_range,
+            next_range,
+            recopies,
+            earlier,
+            ..TableRecord::default()
+        };
         self.ranges.clear();
         self.prepared = false;
     }
@@ -178,7 +190,11 @@ impl Table {
     }
 
     pub fn will_read(&self) -> bool {
-        !self.is_failed() && (self.record.phase < Phase::Copy || self.record.phase == Phase::Copy && !self.is_copied())
+        let (phase, is_compared) = (self.record.phase, self.record.spec.compares_content());
+        !self.is_failed()
+            && (phase < Phase::Copy
+                || phase == Phase::Copy && !self.is_copied()
+                || is_compared && phase <= Phase::Verify)
     }
 
     /// Rows may have moved between the reads of a table that has no key.

@@ -4,7 +4,16 @@ use tranche_common::job::JobExt;
 use tranche_proto::{State, TableRun};
 
 use super::Run;
-use crate::records::{Phase, Totals};
+use crate::records::{Phase, TableRecord, Totals};
+
+impl TableRecord {
+    /// With the deltas that the run published before.
+    fn whole(&self) -> Totals {
+        let (Totals { written, skipped, .. }, own) = (self.earlier, self.totals);
+        let (read, estimated) = (own.read + written + skipped, own.estimated + written + skipped);
+        Totals { read, estimated, written: own.written + written, skipped: own.skipped + skipped, ..own }
+    }
+}
 
 impl Run {
     /// With no tables loaded, the totals at the run's last stop.
@@ -16,7 +25,7 @@ impl Run {
             ..a
         };
         let tables = self.tables.values().map(|table| {
-            let totals = table.record.totals;
+            let totals = table.record.whole();
             let is_known = table.record.phase > Phase::Copy;
             Totals { estimated: if is_known { totals.read } else { totals.estimated.max(totals.read) }, ..totals }
         });
@@ -37,6 +46,7 @@ impl Run {
                 (Some(_), _) => State::Failed,
                 _ => record.state,
             };
+            let totals = table.whole();
             tables.push(TableRun {
                 from: from.clone(),
                 to: table.spec.to_label.clone(),
@@ -44,8 +54,8 @@ impl Run {
                 error: table.error.as_ref().map(|error| error.to_proto(from)),
                 ranges: table.totals.ranges,
                 ranges_done: table.totals.ranges_done,
-                rows_written: table.totals.written,
-                rows_skipped: table.totals.skipped,
+                rows_written: totals.written,
+                rows_skipped: totals.skipped,
                 estimated_rows: table.totals.estimated,
             });
         }

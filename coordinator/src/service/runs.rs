@@ -21,6 +21,11 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 const DEFAULT_PAGE: usize = 50;
 const LARGEST_PAGE: usize = 1000;
 
+fn checked(job: Option<Job>) -> Result<Job> {
+    let job = job.unwrap_or_default();
+    job::check(&job).map(|()| job)
+}
+
 impl Coordinator {
     async fn view(&self, id: &str) -> Result<Run> {
         let wanted = id.to_owned();
@@ -45,13 +50,46 @@ impl RunService for Coordinator {
     type WatchRunStream = Stream<WatchRunResponse>;
 
     async fn submit(&self, request: Request<SubmitRequest>) -> Answer<SubmitResponse> {
-        Ok(Response::new(SubmitResponse { run: Coordinator::submit(self, request.into_inner()).await? }))
+        let request = request.into_inner();
+        Ok(Response::new(match checked(request.job.clone())? {
+            job if job.schedule.is_empty() => {
+                SubmitResponse { run: Coordinator::submit(self, request).await?, schedule: None }
+            }
+            _ if request.restart || !request.restart_tables.is_empty() => {
+                return Err(Error::invalid("a schedule restarts nothing. Restart the job with `tranche run`").into());
+            }
+            job => SubmitResponse { run: String::new(), schedule: Some(self.add_schedule(job).await?) },
+        }))
+    }
+
+    async fn verify(&self, request: Request<VerifyRequest>) -> Answer<VerifyResponse> {
+        checked(request.get_ref().job.clone())?;
+        Ok(Response::new(VerifyResponse { tables: Coordinator::verify(self, request.into_inner()).await? }))
+    }
+
+    async fn get_watermarks(&self, request: Request<GetWatermarksRequest>) -> Answer<GetWatermarksResponse> {
+        let GetWatermarksRequest { job, table } = request.into_inner();
+        Ok(Response::new(GetWatermarksResponse { watermarks: self.watermarks(checked(job)?, &table).await? }))
+    }
+
+    async fn set_watermarks(&self, request: Request<SetWatermarksRequest>) -> Answer<SetWatermarksResponse> {
+        let SetWatermarksRequest { job, table, value } = request.into_inner();
+        let watermarks = Coordinator::set_watermarks(self, checked(job)?, &table, value).await?;
+        Ok(Response::new(SetWatermarksResponse { watermarks }))
+    }
+
+    async fn list_schedules(&self, _: Request<ListSchedulesRequest>) -> Answer<ListSchedulesResponse> {
+        Ok(Response::new(ListSchedulesResponse { schedules: self.schedules().await? }))
+    }
+
+    async fn remove_schedule(&self, request: Request<RemoveScheduleRequest>) -> Answer<RemoveScheduleResponse> {
+        Coordinator::remove_schedule(self, &request.into_inner().schedule).await?;
+        Ok(Response::new(RemoveScheduleResponse {}))
     }
 
     async fn plan(&self, request: Request<PlanRequest>) -> Answer<PlanResponse> {
-        let job = request.into_inner().job.unwrap_or_default();
-        job::check(&job)?;
-        Ok(Response::new(planning::preview(&Errands::new(&self.actor, job)).await?))
+        let errands = Errands::new(&self.actor, checked(request.into_inner().job)?);
+        Ok(Response::new(planning::preview(&errands, &*self.store).await?))
     }
 
     async fn browse(&self, request: Request<BrowseRequest>) -> Answer<BrowseResponse> {

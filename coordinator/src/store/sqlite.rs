@@ -11,7 +11,7 @@ use sqlx::{Connection, SqliteConnection};
 use tokio::sync::Mutex;
 use tranche_common::{Error, Result};
 
-use super::{Claim, Store, Write};
+use tranche_common::state::{Claim, Store, Write};
 
 /// Sorts after every key.
 const AFTER_ALL: char = char::MAX;

@@ -16,7 +16,7 @@ use world::{Attempt, World};
 use super::run::Work;
 use super::{Order, Run, Scheduler, Table};
 use crate::records::{Phase, RangeRecord, RunRecord, TableRecord, keys};
-use crate::store::Write;
+use tranche_common::state::Write;
 
 const RUN: &str = "run";
 const WORKERS: [&str; 3] = ["a", "b", "c"];

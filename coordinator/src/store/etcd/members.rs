@@ -42,8 +42,7 @@ impl Members {
             options = options.with_tls(tls);
         }
         if let Some(user) = &address.user {
-            let password = address.password.clone().or_else(|| std::env::var("TRANCHE_STATE_PASSWORD").ok());
-            options = options.with_user(user, password.unwrap_or_default());
+            options = options.with_user(user, address.password.clone().unwrap_or_default());
         }
         let urls = address.hosts.iter().map(|(host, port)| {
             let host = if host.contains(':') { &format!("[{host}]") } else { host };

@@ -14,7 +14,7 @@ use tranche_common::address::Address;
 use tranche_common::job::duration;
 use tranche_common::{Error, Result};
 
-use super::{Claim, Store, Write};
+use tranche_common::state::{Claim, Store, Write};
 
 const LEASE: Duration = Duration::from_secs(6);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);

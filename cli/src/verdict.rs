@@ -1,0 +1,77 @@
+//! Tells what `verify` found.
+
+use indicatif::HumanCount;
+use serde_json::{Value, json};
+use tranche_proto::{ErrorKind, TableVerdict};
+
+use crate::summary::{Exit, describe, print};
+
+fn exit(table: &TableVerdict) -> Exit {
+    match &table.error {
+        Some(error) if error.kind() != ErrorKind::Different => Exit::Failed,
+        None if table.changed + table.missing + table.extra == 0 => Exit::Done,
+        _ => Exit::Different,
+    }
+}
+
+fn word(exit: Exit) -> &'static str {
+    match exit {
+        Exit::Done => "succeeded",
+        _ => "failed",
+    }
+}
+
+fn to_json(table: &TableVerdict) -> Value {
+    let differences = table.differences.iter().map(|row| json!({"kind": row.kind().word(), "key": row.key}));
+    json!({
+        "from": table.from,
+        "to": table.to,
+        "state": word(exit(table)),
+        "error": table.error.as_ref().map(|error| &error.message),
+        "sourceRows": table.source_rows,
+        "sinkRows": table.sink_rows,
+        "changed": table.changed,
+        "missing": table.missing,
+        "extra": table.extra,
+        "hasMore": table.has_more,
+        "differences": differences.collect::<Vec<_>>(),
+        "repaired": table.repaired,
+    })
+}
+
+fn tell_table(table: &TableVerdict) {
+    let TableVerdict { from, changed, missing, extra, .. } = table;
+    if table.repaired > 0 {
+        eprintln!("{from}: {} repaired", HumanCount(table.repaired));
+    }
+    table.differences.iter().for_each(|row| eprintln!("{from}: {} {}", row.kind().word(), row.key));
+    let (source, sink) = (HumanCount(table.source_rows), HumanCount(table.sink_rows));
+    match &table.error {
+        Some(error) => eprintln!("error: {}", describe(error)),
+        None if exit(table) == Exit::Done => eprintln!("{from}: equal, {source} rows"),
+        None => {
+            let least = if table.has_more { "at least " } else { "" };
+            eprintln!(
+                "{from}: {least}{changed} changed, {missing} missing and {extra} extra. The source has {source} rows, and the sink {sink}"
+            );
+        }
+    }
+}
+
+pub fn tell(tables: &[TableVerdict], json: bool) -> Exit {
+    tables.iter().for_each(tell_table);
+    let any = |wanted| tables.iter().any(|table| exit(table) == wanted);
+    let outcome = [Exit::Failed, Exit::Different].into_iter().find(|exit| any(*exit)).unwrap_or(Exit::Done);
+    if outcome == Exit::Different {
+        eprintln!(
+            "Source and sink differ. In a table, `--repair` rewrites rows, and with `--delete` removes extra ones."
+        );
+    }
+    if json {
+        let error = tables.iter().find_map(|table| table.error.as_ref()).map(describe);
+        print(
+            json!({"state": word(outcome), "error": error, "tables": tables.iter().map(to_json).collect::<Vec<_>>()}),
+        );
+    }
+    outcome
+}

@@ -1,0 +1,50 @@
+//! Comparing two ends by content. Each is read by its own ranges, and its rows are summed up so that the order
+//! in which they come does not matter.
+
+mod row;
+mod sketch;
+
+pub use row::{Field, Form, HashedRow, Hasher, RowKey};
+use serde::{Deserialize, Serialize};
+pub use sketch::{Sketch, Tally};
+
+use crate::batch::Lane;
+use crate::range::Bounds;
+use crate::source::SourceTable;
+
+/// One end of a comparison. Both give their values in the same kinds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Side {
+    pub is_sink: bool,
+    pub table: SourceTable,
+    pub lanes: Vec<Lane>,
+    pub fields: Vec<Field>,
+    pub nulls_invalid_dates: bool,
+    pub snapshot: Option<String>,
+    pub page_rows: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Scan {
+    /// Cuts the range into pieces of this many rows.
+    Cut(u64),
+    /// Sums its rows into this many buckets.
+    Sum(usize),
+    /// Gives the rows whose buckets are marked.
+    List(Vec<bool>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ScanRange {
+    pub side: std::sync::Arc<Side>,
+    pub bounds: Bounds,
+    pub scan: Scan,
+}
+
+/// A row that one end holds `count` times. In a difference, the source's count less the sink's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Counted {
+    pub hash: u128,
+    pub key: RowKey,
+    pub count: i64,
+}

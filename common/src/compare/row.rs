@@ -1,0 +1,215 @@
+//! A row's one form, whichever engine it came from, and its hashes.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
+
+use crate::Result;
+use crate::batch::{Batch, Cells};
+use crate::range::KeyPart;
+use crate::value::Value;
+use crate::value::decimal::Exact;
+
+const DEEPEST_JSON: u32 = 64;
+/// Of a row that has no key, this much stands in for one.
+const SHOWN_BYTES: usize = 40;
+const SHOWN_FIELDS: usize = 4;
+
+/// What the sink may change of a value without changing what it means.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Form {
+    Exact,
+    /// Spaces at the end.
+    Padded,
+    /// Spacing, the order of keys and the spelling of numbers.
+    Json,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Field {
+    pub form: Form,
+    pub is_key: bool,
+}
+
+/// Each part as a tag, a length and its text or bytes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RowKey(#[serde(with = "hex")] pub Vec<u8>);
+
+const NULL: u8 = 0;
+const TEXT: u8 = 1;
+const BYTES: u8 = 2;
+
+impl RowKey {
+    fn push(&mut self, value: &Value, most_bytes: usize) {
+        let start = self.0.len();
+        let tag = match value {
+            Value::Null => return self.0.extend([NULL, 0, 0]),
+            Value::Bytes(_) => BYTES,
+            _ => TEXT,
+        };
+        self.0.extend([tag, 0, 0]);
+        value.write(&mut self.0);
+        self.0.truncate(start + 3 + most_bytes);
+        let length = (self.0.len() - start - 3) as u16;
+        self.0[start + 1..start + 3].copy_from_slice(&length.to_le_bytes());
+    }
+
+    /// `None` is NULL.
+    pub fn parts(&self) -> Vec<Option<KeyPart>> {
+        let (mut rest, mut parts) = (&self.0[..], Vec::new());
+        while let Some((&[tag, low, high], after)) = rest.split_first_chunk()
+            && let Some((bytes, after)) = after.split_at_checked(u16::from_le_bytes([low, high]).into())
+        {
+            parts.push(match tag {
+                NULL => None,
+                BYTES => Some(KeyPart::Bytes(bytes.to_vec())),
+                _ => Some(KeyPart::Text(String::from_utf8_lossy(bytes).into_owned())),
+            });
+            rest = after;
+        }
+        parts
+    }
+}
+
+fn write_json(text: &RawValue, depth: u32, out: &mut Vec<u8>) -> Option<()> {
+    let (text, depth) = (text.get(), depth.checked_sub(1)?);
+    match text.as_bytes().first()? {
+        b'{' => {
+            out.push(b'{');
+            for (key, value) in serde_json::from_str::<BTreeMap<String, &RawValue>>(text).ok()? {
+                serde_json::to_writer(&mut *out, &key).ok()?;
+                write_json(value, depth, out)?;
+            }
+        }
+        b'[' => {
+            out.push(b'[');
+            serde_json::from_str::<Vec<&RawValue>>(text)
+                .ok()?
+                .into_iter()
+                .try_for_each(|item| write_json(item, depth, out))?;
+        }
+        b'"' => serde_json::to_writer(&mut *out, &serde_json::from_str::<String>(text).ok()?).ok()?,
+        _ => match Exact::parse(text) {
+            Some(number) => {
+                out.extend(number.to_text());
+                if number.scale > 0 {
+                    while out.pop_if(|digit| *digit == b'0').is_some() {}
+                    out.pop_if(|point| *point == b'.');
+                }
+            }
+            None => out.extend_from_slice(text.as_bytes()),
+        },
+    }
+    out.push(b';');
+    Some(())
+}
+
+#[inline(never)]
+fn settled(value: Value<'_>, form: Form) -> Value<'_> {
+    let Value::Text(text) = &value else { return value };
+    let mut out = Vec::new();
+    if form == Form::Padded {
+        out.extend_from_slice(&text[..text.iter().rposition(|byte| *byte != b' ').map_or(0, |last| last + 1)]);
+    } else if serde_json::from_slice(text).ok().and_then(|json| write_json(json, DEEPEST_JSON, &mut out)).is_none() {
+        return value;
+    }
+    Value::Text(out.into())
+}
+
+/// Every value ends with its length, so that no byte can move to the next column unseen.
+#[inline(always)]
+fn write_value(value: &Value, out: &mut Vec<u8>) {
+    let start = out.len();
+    match value {
+        Value::Null => return out.extend_from_slice(&u32::MAX.to_le_bytes()),
+        Value::Int(number)
+        | Value::Decimal(number, _)
+        | Value::Time(number)
+        | Value::Timestamp(number)
+        | Value::Instant(number) => {
+            out.extend_from_slice(&number.to_le_bytes());
+        }
+        Value::Date(days) => out.extend_from_slice(&days.to_le_bytes()),
+        // Adding zero drops a zero's sign, which not every engine keeps.
+        Value::Double(number) if !number.is_nan() => out.extend_from_slice(&(number + 0.0).to_le_bytes()),
+        Value::Float(number) if !number.is_nan() => out.extend_from_slice(&(number + 0.0).to_le_bytes()),
+        Value::Text(bytes) | Value::Bytes(bytes) => out.extend_from_slice(bytes),
+        _ => value.write(out),
+    }
+    out.extend_from_slice(&((out.len() - start) as u32).to_le_bytes());
+}
+
+pub struct HashedRow<'a> {
+    pub hash: u128,
+    /// Chooses the bucket, which a row thus keeps when its other values change.
+    pub key_hash: u64,
+    pub key: &'a RowKey,
+}
+
+pub struct Hasher<'a> {
+    fields: &'a [Field],
+    /// Where the fields start among a batch's lanes.
+    first_lane: usize,
+    row: Vec<u8>,
+    key: RowKey,
+}
+
+impl<'a> Hasher<'a> {
+    pub fn new(fields: &'a [Field], first_lane: usize) -> Self {
+        Self { fields, first_lane, row: Vec::new(), key: RowKey::default() }
+    }
+
+    /// A value that does not fit its lane counts by its text, which no value that fits can equal.
+    pub fn each(&mut self, batch: &Batch, mut take: impl FnMut(HashedRow)) -> Result<()> {
+        let cells = Cells::of_batch(&batch.rows)?;
+        let has_key = self.fields.iter().any(|field| field.is_key);
+        let mut misfits = batch.misfits.iter().filter(|misfit| misfit.lane >= self.first_lane).peekable();
+        for row in 0..batch.rows.num_rows() {
+            self.row.clear();
+            self.key.0.clear();
+            for (index, (cells, field)) in cells[self.first_lane..].iter().zip(self.fields).enumerate() {
+                let value = cells.get(row);
+                let value = if field.form == Form::Exact { value } else { settled(value, field.form) };
+                write_value(&value, &mut self.row);
+                if field.is_key {
+                    self.key.push(&value, u16::MAX.into());
+                } else if !has_key && index < SHOWN_FIELDS {
+                    self.key.push(&value, SHOWN_BYTES);
+                }
+            }
+            let mut unfit: Vec<_> = std::iter::from_fn(|| misfits.next_if(|misfit| misfit.row == row)).collect();
+            unfit.sort_by_key(|misfit| misfit.lane);
+            for misfit in unfit {
+                write_value(
+                    &Value::text(&format!("{} {}", misfit.lane - self.first_lane, misfit.value)),
+                    &mut self.row,
+                );
+            }
+            let hash = xxh3_128(&self.row);
+            take(HashedRow {
+                hash,
+                key_hash: if has_key { xxh3_64(&self.key.0) } else { hash as u64 },
+                key: &self.key,
+            });
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn json_is_equal_only_where_it_means_the_same() {
+        let same = |one, other| settled(Value::text(one), Form::Json) == settled(Value::text(other), Form::Json);
+        assert!(same(r#"{"b":[1.50,1e2,0.0],"a":"\u00e9"}"#, r#" {"a": "é", "b": [1.5, 100, 0]}"#));
+        for (one, other) in
+            [("[1,2]", "[2,1]"), ("[[1],2]", "[[1,2]]"), ("10", "1"), ("1", "\"1\""), ("1.00000000000000000001", "1")]
+        {
+            assert!(!same(one, other), "{one}");
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! How far an incremental table has come, and which rows its next run takes.
+
+use serde::{Deserialize, Serialize};
+use tranche_proto::Incremental;
+
+use crate::job::duration;
+use crate::kind::Kind;
+use crate::value::time::{DAY, parse_moment};
+use crate::value::{Rounding, Value};
+use crate::{Error, Result};
+
+/// No zone's clock is further behind UTC.
+const WESTMOST: i128 = DAY as i128 / 2;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Watermark {
+    /// The highest value whose rows are all copied.
+    pub passed: Option<String>,
+    /// A run has been published, which took the rows with NULL.
+    pub has_started: bool,
+}
+
+/// What a column's values count. Each is a whole number of these, so that none is ever rounded.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scale {
+    Integer,
+    Days,
+    /// Microseconds, on a clock whose zone is not known.
+    Clock,
+    /// Microseconds in UTC.
+    Instant,
+}
+
+/// The lowest value that a run takes.
+pub struct Floor {
+    pub value: i128,
+    pub is_inclusive: bool,
+}
+
+impl Scale {
+    pub fn of(kind: &Kind) -> Option<Self> {
+        match kind {
+            Kind::Int { .. } | Kind::Decimal { scale: 0, .. } => Some(Self::Integer),
+            Kind::Date => Some(Self::Days),
+            Kind::Timestamp { .. } => Some(Self::Clock),
+            Kind::TimestampTz { .. } => Some(Self::Instant),
+            _ => None,
+        }
+    }
+
+    /// `None` for a zero or infinite date too.
+    pub fn parse(self, text: &str) -> Option<i128> {
+        if self == Self::Integer {
+            return text.trim().parse().ok();
+        }
+        let Value::Instant(micros) =
+            parse_moment(text.trim())?.convert(&Kind::TimestampTz { digits: 6 }, Rounding::Refuse)?
+        else {
+            return None;
+        };
+        Some(if self == Self::Days { micros.div_euclid(DAY) } else { micros }.into())
+    }
+
+    /// `what` names the key or the command that gave the text.
+    pub fn read(self, what: &str, text: &str) -> Result<i128> {
+        let form =
+            if self == Self::Integer { "a whole number" } else { "a date such as 2024-01-31, with or without a time" };
+        self.parse(text).ok_or_else(|| Error::invalid(format!("{what} is `{text}`, and the column takes {form}")))
+    }
+
+    /// An instant is shown in UTC, which is every reader's zone.
+    pub fn show(self, value: i128) -> String {
+        match self {
+            Self::Integer => value.to_string(),
+            Self::Days => Value::Date(value as i32).to_string(),
+            Self::Clock | Self::Instant => Value::Timestamp(value as i64).to_string(),
+        }
+    }
+
+    /// The highest value that may be passed, given the server's clock in UTC and in its own zone. A later one
+    /// can still get rows.
+    pub fn ceiling(self, [utc, local]: [i128; 2]) -> Option<i128> {
+        match self {
+            Self::Integer => None,
+            Self::Days => Some(utc.min(local).div_euclid(DAY.into()) - 1),
+            Self::Clock => Some(utc.max(local)),
+            Self::Instant => Some(utc),
+        }
+    }
+
+    /// Whether some clock may still be in this value's second.
+    pub fn may_be_open(self, value: i128, utc: i128) -> bool {
+        match self {
+            Self::Integer | Self::Days => false,
+            Self::Clock => value > utc - WESTMOST - 2_000_000,
+            Self::Instant => value > utc - 2_000_000,
+        }
+    }
+
+    fn lookback(self, text: &str) -> Result<i128> {
+        if self == Self::Integer {
+            let wrong =
+                || Error::invalid(format!("`lookback` is `{text}`, and an integer column takes a whole number"));
+            return text.parse::<u64>().map(i128::from).map_err(|_| wrong());
+        }
+        let micros = duration("lookback", text)?.unwrap_or_default().as_micros();
+        Ok(if self == Self::Days { micros.div_ceil(DAY as u128) } else { micros } as i128)
+    }
+
+    pub fn floor(self, keys: &Incremental, watermark: &Watermark) -> Result<Option<Floor>> {
+        let start = (!keys.start.is_empty()).then(|| self.read("`start`", &keys.start)).transpose()?;
+        let lookback = (!keys.lookback.is_empty()).then(|| self.lookback(&keys.lookback)).transpose()?;
+        let Some(passed) = watermark.passed.as_ref().map(|text| self.read("the watermark", text)).transpose()? else {
+            return Ok(start.map(|value| Floor { value, is_inclusive: true }));
+        };
+        let Some(lookback) = lookback else { return Ok(Some(Floor { value: passed, is_inclusive: false })) };
+        let value = (passed - lookback).max(start.filter(|start| *start <= passed).unwrap_or(i128::MIN));
+        // A margin that reaches back before the year 1 takes every row.
+        Ok((Some(value) >= self.parse("0001-01-01")).then_some(Floor { value, is_inclusive: true }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn floor(scale: Scale, passed: Option<&str>, lookback: &str, start: &str) -> String {
+        let keys = Incremental { column: String::new(), lookback: lookback.into(), start: start.into() };
+        match scale.floor(&keys, &Watermark { passed: passed.map(str::to_owned), has_started: true }).unwrap() {
+            Some(Floor { value, is_inclusive }) => {
+                format!("{} {}", if is_inclusive { ">=" } else { ">" }, scale.show(value))
+            }
+            None => "all".into(),
+        }
+    }
+
+    #[test]
+    fn a_run_starts_at_start_then_past_the_watermark_less_the_lookback() {
+        assert_eq!(floor(Scale::Instant, None, "5m", "2024-01-01T02:00+02:00"), ">= 2024-01-01 00:00:00");
+        assert_eq!(
+            floor(Scale::Clock, Some("2024-03-01 00:00:00.000001"), "", "2024-01-01"),
+            "> 2024-03-01 00:00:00.000001"
+        );
+        assert_eq!(floor(Scale::Days, Some("2024-03-01"), "5m", ""), ">= 2024-02-29");
+        assert_eq!(floor(Scale::Days, Some("2024-03-01"), "1year", "2024-01-01"), ">= 2024-01-01");
+        assert_eq!(floor(Scale::Clock, Some("2024-03-01"), "900000years", ""), "all");
+        assert_eq!(floor(Scale::Integer, Some("18446744073709551615"), "15", ""), ">= 18446744073709551600");
+    }
+
+    #[test]
+    fn a_day_is_not_passed_while_it_lasts_in_utc_or_at_the_server() {
+        let clocks = ["2024-03-02 01:00", "2024-03-01 20:00"].map(|text| Scale::Clock.parse(text).unwrap());
+        assert_eq!(Scale::Days.ceiling(clocks), Scale::Days.parse("2024-02-29"));
+    }
+}

@@ -1,0 +1,258 @@
+//! Compares a job's tables by content, and mends them. Workers read and sum, and only hashes and keys come here.
+
+mod pairing;
+mod repair;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use futures::TryStreamExt;
+use pairing::Pairing;
+use tranche_common::compare::{Counted, RowKey, Scan, ScanRange, Side, Sketch};
+use tranche_common::job::{JobExt, ModeExt};
+use tranche_common::plan::TablePlan;
+use tranche_common::range::Bounds;
+use tranche_common::sink::Delivery;
+use tranche_common::task::{Outcome, Step};
+use tranche_common::{Error, ErrorKind, Result};
+use tranche_proto::{Difference, DifferenceKind, TableVerdict, VerifyRequest};
+
+use crate::Coordinator;
+use crate::errands::{Errands, outcome};
+use crate::planning::{self, cut_whole};
+use crate::scheduler::Sizes;
+
+/// The rows of both ends that one pass may list, which bounds the memory however many differ.
+const LISTED_ROWS: u64 = 400_000;
+const ROWS_IN_A_BUCKET: u64 = 512;
+const BUCKETS: (u64, u64) = (64, 16_384);
+const MOST_NAMED: usize = 100;
+const MOST_IN_AN_ERROR: usize = 10;
+const REPAIR_ROUNDS: u32 = 3;
+
+type Differences = BTreeMap<RowKey, Vec<(DifferenceKind, u64)>>;
+
+struct Comparison<'a> {
+    errands: &'a Errands,
+    pairing: Pairing,
+    /// Of the source, then of the sink.
+    ranges: [Vec<Bounds>; 2],
+    buckets: usize,
+}
+
+/// What one pass over both ends shows.
+struct Summary {
+    rows: [u64; 2],
+    /// The rows that differ, if the sketches give them away.
+    named: Option<Vec<Counted>>,
+    /// Else the buckets that differ, as many in each as one pass can list.
+    passes: Vec<Vec<bool>>,
+}
+
+fn scan(side: &Arc<Side>, bounds: &Bounds, scan: Scan) -> Step {
+    Step::Scan(Box::new(ScanRange { side: side.clone(), bounds: bounds.clone(), scan }))
+}
+
+impl<'a> Comparison<'a> {
+    async fn new(
+        errands: &'a Errands,
+        plan: &TablePlan,
+        delivery: Option<Delivery>,
+        snapshot: Option<String>,
+    ) -> Result<Self> {
+        let written = errands.ask(Step::Written { draft: plan.draft.clone().into(), delivery }).await;
+        let written = outcome!(written, Outcome::Inspected(table) => *table)?;
+        let (pairing, mut ranges) = (Pairing::new(plan, written, snapshot)?, [Vec::new(), Vec::new()]);
+        for (side, ranges) in pairing.sides.iter().zip(&mut ranges) {
+            let rows = Sizes::of_table(&side.table, plan.spec(), errands.job.slots()).range_rows;
+            *ranges = cut_whole(errands, &side.table, rows, |bounds| scan(side, bounds, Scan::Cut(rows))).await?;
+        }
+        let rows = pairing.sides.iter().map(|side| side.table.rows).max().unwrap_or_default();
+        Ok(Self { errands, pairing, ranges, buckets: (rows / ROWS_IN_A_BUCKET).clamp(BUCKETS.0, BUCKETS.1) as usize })
+    }
+
+    /// Takes the two ends' ranges by turns, so that both servers work at once.
+    fn pass(&self, how: Scan) -> impl futures::Stream<Item = Result<(usize, Outcome)>> {
+        let mut ranges: Vec<_> =
+            (0..2).flat_map(|end| (0..self.ranges[end].len()).map(move |index| (index, end))).collect();
+        ranges.sort();
+        let step = move |(index, end): (usize, usize)| {
+            (end, scan(&self.pairing.sides[end], &self.ranges[end][index], how.clone()))
+        };
+        self.errands.each(ranges.into_iter().map(step).collect())
+    }
+
+    async fn sum(&self) -> Result<Summary> {
+        let mut sketches = [(); 2].map(|()| Sketch::new(self.buckets));
+        let mut answers = self.pass(Scan::Sum(self.buckets));
+        while let Some((end, answer)) = answers.try_next().await? {
+            sketches[end].absorb(&outcome!(Ok(answer), Outcome::Summed(sketch) => sketch)?);
+        }
+        let [source, sink] = &sketches;
+        let (named, mut passes, mut listed) = (source.less(sink), Vec::<Vec<bool>>::new(), LISTED_ROWS);
+        let buckets = source.buckets.iter().zip(&sink.buckets).enumerate();
+        for (bucket, (source, sink)) in buckets.filter(|(_, (source, sink))| named.is_none() && source != sink) {
+            listed += source.0 + sink.0;
+            if listed > LISTED_ROWS {
+                passes.push(vec![false; self.buckets]);
+                listed = source.0 + sink.0;
+            }
+            passes.last_mut().into_iter().for_each(|marked| marked[bucket] = true);
+        }
+        Ok(Summary { rows: [source.rows(), sink.rows()], named, passes })
+    }
+
+    async fn list(&self, marked: Vec<bool>) -> Result<Vec<Counted>> {
+        let (mut rows, mut answers) = (HashMap::<u128, Counted>::new(), self.pass(Scan::List(marked)));
+        while let Some((end, answer)) = answers.try_next().await? {
+            for row in outcome!(Ok(answer), Outcome::Rows(rows) => rows)? {
+                let (hash, count) = (row.hash, if end == 0 { row.count } else { -row.count });
+                let sum = rows.entry(hash).or_insert(Counted { count: 0, ..row });
+                sum.count += count;
+                if sum.count == 0 {
+                    rows.remove(&hash);
+                }
+            }
+        }
+        Ok(rows.into_values().collect())
+    }
+
+    /// The next lot of differences. `None`: there is no more.
+    async fn differences(&self, summary: &mut Summary) -> Result<Option<Differences>> {
+        let rows = match (summary.named.take(), summary.passes.pop()) {
+            (Some(rows), _) => rows,
+            (None, Some(marked)) => self.list(marked).await?,
+            (None, None) => return Ok(None),
+        };
+        let mut by_key = BTreeMap::<RowKey, [u64; 2]>::new();
+        for Counted { key, count, .. } in rows {
+            by_key.entry(key).or_default()[usize::from(count < 0)] += count.unsigned_abs();
+        }
+        let kinds = |[source, sink]: [u64; 2]| {
+            let changed = if self.pairing.key.is_empty() { 0 } else { source.min(sink) };
+            let kinds = [
+                (DifferenceKind::Changed, changed),
+                (DifferenceKind::Missing, source - changed),
+                (DifferenceKind::Extra, sink - changed),
+            ];
+            kinds.into_iter().filter(|(_, count)| *count > 0).collect()
+        };
+        Ok(Some(by_key.into_iter().map(|(key, counts)| (key, kinds(counts))).collect()))
+    }
+
+    /// Stops looking once more than `tolerated` rows differ.
+    async fn verdict(&self, mut summary: Summary, tolerated: u64) -> Result<TableVerdict> {
+        let mut verdict =
+            TableVerdict { source_rows: summary.rows[0], sink_rows: summary.rows[1], ..TableVerdict::default() };
+        while differing(&verdict) <= tolerated
+            && let Some(differences) = self.differences(&mut summary).await?
+        {
+            for (key, &(kind, count)) in
+                differences.iter().flat_map(|(key, kinds)| kinds.iter().map(move |kind| (key, kind)))
+            {
+                let total = match kind {
+                    DifferenceKind::Changed => &mut verdict.changed,
+                    DifferenceKind::Missing => &mut verdict.missing,
+                    _ => &mut verdict.extra,
+                };
+                // Each kind has its own allowance, so that a flood of one hides none of another.
+                if *total < MOST_NAMED as u64 {
+                    verdict.differences.push(Difference { kind: kind.into(), key: self.pairing.show(key) });
+                }
+                *total += count;
+            }
+        }
+        Ok(TableVerdict { has_more: !summary.passes.is_empty(), ..verdict })
+    }
+}
+
+fn differing(verdict: &TableVerdict) -> u64 {
+    verdict.changed + verdict.missing + verdict.extra
+}
+
+/// `verify: content`: holds the source against what the run has written of it.
+pub async fn check_delivery(errands: &Errands, delivery: Delivery, snapshot: Option<String>) -> Result<()> {
+    let (plan, skipped) = (delivery.plan.clone(), delivery.ranges.iter().map(|(_, progress)| progress.skipped).sum());
+    let comparison = Comparison::new(errands, &plan, Some(delivery), snapshot).await?;
+    let verdict = comparison.verdict(comparison.sum().await?, skipped).await?;
+    if differing(&verdict) == verdict.missing && verdict.missing <= skipped {
+        return Ok(());
+    }
+    let named =
+        verdict.differences.iter().take(MOST_IN_AN_ERROR).map(|row| format!("{} {}", row.kind().word(), row.key));
+    let message = format!(
+        "the copy differs from the source in {}{} row(s): {}",
+        if verdict.has_more { "at least " } else { "" },
+        differing(&verdict),
+        named.collect::<Vec<_>>().join("; ")
+    );
+    let advice = format!(
+        "If the source has changed meanwhile, go on with `verify: count`. Else copy it again with `--restart-table {}`",
+        plan.spec().from_label
+    );
+    Err(Error::new(ErrorKind::Different, message).advise(advice))
+}
+
+async fn verify_table(
+    errands: &Errands,
+    plan: &TablePlan,
+    request: &VerifyRequest,
+    repaired: &mut u64,
+) -> Result<TableVerdict> {
+    let comparison = Comparison::new(errands, plan, None, None).await?;
+    let deletes = request.delete || plan.spec().mode().overwrites();
+    let mut summary = comparison.sum().await?;
+    // A key that the sink compares more loosely than the source can take a second round.
+    for _ in (0..REPAIR_ROUNDS).filter(|_| request.repair) {
+        let before = *repaired;
+        if summary.named.as_ref().is_some_and(Vec::is_empty) {
+            break;
+        }
+        let mending = comparison.mending(plan).await?;
+        while let Some(differences) = comparison.differences(&mut summary).await? {
+            *repaired += comparison.repair(&mending, differences, deletes).await?;
+        }
+        summary = comparison.sum().await?;
+        if *repaired == before {
+            break;
+        }
+    }
+    comparison.verdict(summary, 0).await
+}
+
+impl Coordinator {
+    pub(crate) async fn verify(&self, request: VerifyRequest) -> Result<Vec<TableVerdict>> {
+        let errands = Errands::new(&self.actor, request.job.clone().unwrap_or_default());
+        let _claim = if request.repair { Some(self.claim(&errands.job.key()).await?) } else { None };
+        let (survey, plans) = planning::for_comparing(&errands).await?;
+        if request.repair && survey.abilities.files {
+            return Err(Error::invalid("`--repair` mends tables, and not files. Copy them again with `mode: replace`"));
+        }
+        let verdicts = survey.specs.iter().map(|spec| TableVerdict {
+            from: spec.from_label.clone(),
+            to: spec.to_label.clone(),
+            ..Default::default()
+        });
+        let mut verdicts: Vec<_> = verdicts.collect();
+        let mut open: Vec<_> = (0..plans.len()).collect();
+        // A foreign key can refuse a repair until another table has had its own.
+        while !open.is_empty() {
+            let (mut refused, mut has_mended) = (Vec::new(), false);
+            for index in open {
+                let TableVerdict { from, to, mut repaired, .. } = std::mem::take(&mut verdicts[index]);
+                let before = repaired;
+                let verdict = match &plans[index] {
+                    Ok(plan) => verify_table(&errands, plan, &request, &mut repaired).await,
+                    Err(error) => Err(error.clone()),
+                };
+                has_mended |= repaired > before && verdict.is_ok();
+                refused.extend(verdict.as_ref().is_err_and(|error| error.kind == ErrorKind::Data).then_some(index));
+                let verdict = verdict
+                    .unwrap_or_else(|error| TableVerdict { error: Some(error.to_proto(&from)), ..Default::default() });
+                verdicts[index] = TableVerdict { from, to, repaired, ..verdict };
+            }
+            open = if has_mended { refused } else { Vec::new() };
+        }
+        Ok(verdicts)
+    }
+}

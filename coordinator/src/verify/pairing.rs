@@ -1,0 +1,127 @@
+//! Matches a source's columns with the sink's, and chooses the kind in which each pair is compared.
+
+use std::sync::Arc;
+
+use tranche_common::batch::{Lane, Origin};
+use tranche_common::compare::{Field, Form, RowKey, Side};
+use tranche_common::kind::Kind;
+use tranche_common::plan::TablePlan;
+use tranche_common::schema::{Column, position_of};
+use tranche_common::source::SourceTable;
+use tranche_common::{Error, Result};
+use tranche_proto::{NewColumns, Variable};
+
+use crate::scheduler::Sizes;
+
+pub struct Pairing {
+    /// The source, then the sink.
+    pub sides: [Arc<Side>; 2],
+    /// The sink's columns that name a row, in the order of a [`RowKey`]'s parts.
+    pub key: Vec<(String, Kind)>,
+    /// The sink has a unique index on just these.
+    pub is_indexed: bool,
+}
+
+/// The sink's own kind, since the copy put each value into that or refused it.
+fn kind_and_form(source: &Column, sink: &Column, engines: [&str; 2]) -> (Kind, Form) {
+    let is_same = engines[0] == engines[1] && source.type_name == sink.type_name;
+    let kind = match &sink.kind {
+        Kind::List(_) if engines[1] != "files" => Kind::Verbatim,
+        Kind::Interval if is_same => Kind::Verbatim,
+        // An engine that pads may give more than it was given.
+        Kind::Text { .. } => Kind::TEXT,
+        kind => kind.clone(),
+    };
+    let is_padded =
+        engines[1] != "sqlite" && ["character(", "char(", "bpchar"].iter().any(|name| sink.type_name.starts_with(name));
+    let form = match kind {
+        _ if is_same => Form::Exact,
+        Kind::Json if engines[1] != "files" => Form::Json,
+        _ if is_padded => Form::Padded,
+        _ => Form::Exact,
+    };
+    (kind, form)
+}
+
+impl Pairing {
+    pub fn new(plan: &TablePlan, written: SourceTable, snapshot: Option<String>) -> Result<Self> {
+        let (draft, spec, sink) = (&plan.draft, plan.spec(), &written.definition);
+        let differs_by_run = |name: &String| {
+            spec.settings
+                .add_columns
+                .get(name)
+                .is_some_and(|added| matches!(added.variable(), Variable::RunId | Variable::StartedAt))
+        };
+        let mut pairs = Vec::new();
+        for (column, feed) in
+            draft.definition.columns.iter().zip(&draft.feeds).filter(|(column, _)| !differs_by_run(&column.name))
+        {
+            let is_left_out = !plan.target.columns.is_empty()
+                && position_of(&column.name, plan.target.columns.iter().map(|written| &*written.name)).is_none();
+            match position_of(&column.name, sink.columns.iter().map(|column| column.name.as_str())) {
+                _ if is_left_out => {}
+                Some(index) => pairs.push((column, feed, index)),
+                None if spec.settings.new_columns() == NewColumns::Ignore || column.generated => {}
+                None => {
+                    return Err(Error::data(format!("the target `{}` has no column `{}`", spec.to_label, column.name)));
+                }
+            }
+        }
+        let keys = [spec.entry.merge_keys.clone()].into_iter().chain(
+            [draft.definition.primary_key.as_ref(), draft.definition.row_key(), sink.row_key()]
+                .into_iter()
+                .flatten()
+                .map(|key| key.columns().map(str::to_owned).collect()),
+        );
+        let places = |names: Vec<String>| -> Option<Vec<_>> {
+            names.iter().map(|name| position_of(name, pairs.iter().map(|(column, ..)| column.name.as_str()))).collect()
+        };
+        let key_places = keys.filter_map(places).find(|places| !places.is_empty()).unwrap_or_default();
+
+        let (mut lanes, mut fields, mut key) = ([Vec::new(), Vec::new()], Vec::new(), Vec::new());
+        for (place, &(column, feed, index)) in pairs.iter().enumerate() {
+            let (kind, form) = kind_and_form(column, &sink.columns[index], [&draft.definition.engine, &sink.engine]);
+            let lane = Lane {
+                origin: Origin::Column(index),
+                name: column.name.clone(),
+                cast: None,
+                kind: kind.clone(),
+                nullable: true,
+            };
+            lanes[0].push(Lane { origin: feed.origin.clone(), cast: feed.cast.clone(), ..lane.clone() });
+            lanes[1].push(lane);
+            fields.push(Field { form, is_key: key_places.contains(&place) });
+            key.extend(key_places.contains(&place).then(|| (sink.columns[index].name.clone(), kind)));
+        }
+        if fields.is_empty() {
+            return Err(Error::invalid("no column is left to compare"));
+        }
+        let names: Vec<_> = key.iter().map(|(name, _)| name.clone()).collect();
+        let is_indexed = sink.unique_keys().any(|index| index.is_on(&names));
+        let side = |is_sink, table: SourceTable, lanes, snapshot| {
+            let (page_rows, nulls_invalid_dates) =
+                (Sizes::of_table(&table, spec, 1).page_rows, spec.nulls_invalid_dates());
+            Arc::new(Side { is_sink, table, lanes, fields: fields.clone(), nulls_invalid_dates, snapshot, page_rows })
+        };
+        let [source_lanes, sink_lanes] = lanes;
+        let sides = [side(false, plan.source.clone(), source_lanes, snapshot), side(true, written, sink_lanes, None)];
+        Ok(Self { sides, key, is_indexed })
+    }
+
+    /// A row with no key is shown by its first values.
+    pub fn show(&self, key: &RowKey) -> String {
+        let Side { lanes, fields, .. } = &*self.sides[1];
+        let names = lanes
+            .iter()
+            .zip(fields)
+            .filter(|(_, field)| field.is_key || self.key.is_empty())
+            .map(|(lane, _)| &lane.name);
+        let parts = names.zip(key.parts()).map(|(name, part)| {
+            format!(
+                "{name} = {}",
+                part.map_or("NULL".into(), |part| format!("{:.200}", part.to_string().escape_debug().to_string()))
+            )
+        });
+        parts.collect::<Vec<_>>().join(", ")
+    }
+}

@@ -1,0 +1,139 @@
+//! Stores each incremental table's watermark together with what it is a watermark of.
+
+use serde::{Deserialize, Serialize};
+use tranche_common::job::JobExt;
+use tranche_common::plan::TableSpec;
+use tranche_common::state::{Store, Write};
+use tranche_common::task::Step;
+use tranche_common::watermark::Watermark;
+use tranche_common::{Error, Result, digest};
+use tranche_proto::{Job, TableWatermark};
+
+use crate::Coordinator;
+use crate::errands::Errands;
+use crate::planning::{is_called, survey};
+use crate::records::{Phase, keys};
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct Subject {
+    source: String,
+    sink: String,
+    from: String,
+    column: String,
+    filter: String,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Record {
+    subject: Subject,
+    watermark: Watermark,
+}
+
+impl Subject {
+    fn of(job: &Job, spec: &TableSpec) -> Self {
+        let squeezed = |sql: &str| sql.split_whitespace().collect::<Vec<_>>().join(" ");
+        Self {
+            source: job.place(&job.source),
+            sink: job.place(&job.sink),
+            from: spec.from.as_ref().map_or_else(|| squeezed(&spec.entry.query), ToString::to_string),
+            column: spec.settings.incremental.as_ref().map(|keys| keys.column.to_lowercase()).unwrap_or_default(),
+            filter: squeezed(&spec.entry.r#where),
+        }
+    }
+}
+
+/// A job with no name keeps a table's watermark when other tables are added to it.
+fn key(job: &Job, spec: &TableSpec) -> String {
+    let owner = match &job.name[..] {
+        "" => serde_json::json!([job.place(&job.source), job.place(&job.sink), spec.from_label]),
+        name => name.into(),
+    };
+    keys::watermark(&digest(&owner.to_string()), &digest(&spec.to.to_string()))
+}
+
+pub fn save(job: &Job, spec: &TableSpec, watermark: Watermark) -> Write {
+    Write::json(key(job, spec), &Record { subject: Subject::of(job, spec), watermark })
+}
+
+/// Refuses one that was kept for other rows.
+pub async fn load(store: &(dyn Store + 'static), job: &Job, spec: &TableSpec) -> Result<Option<Watermark>> {
+    let Some(Record { subject: old, watermark }) = store.read(&key(job, spec)).await? else { return Ok(None) };
+    let new = Subject::of(job, spec);
+    let parts = [
+        ("source", old.source, new.source),
+        ("sink", old.sink, new.sink),
+        ("table or query", old.from, new.from),
+        ("column", old.column, new.column),
+        ("`where`", old.filter, new.filter),
+    ];
+    let Some((what, old, _)) = parts.into_iter().find(|(_, old, new)| old != new) else { return Ok(Some(watermark)) };
+    let passed = watermark.passed.as_deref().unwrap_or("none");
+    Err(Error::invalid(format!("{}: its watermark ({passed}) was kept for another {what}, `{old}`", spec.from_label))
+        .advise("Change that back, or say where to go on with `tranche watermark set` or `reset`"))
+}
+
+impl Coordinator {
+    async fn incremental_tables(&self, errands: &Errands, table: &str) -> Result<Vec<TableSpec>> {
+        let mut specs = survey(errands, &[]).await?.specs;
+        specs.retain(|spec| spec.settings.incremental.is_some() && (table.is_empty() || is_called(spec, table)));
+        match (specs.is_empty(), table) {
+            (false, _) => Ok(specs),
+            (true, "") => Err(Error::invalid("no table of the job is `incremental`")),
+            (true, _) => Err(Error::invalid(format!("the job has no `incremental` table called `{table}`"))),
+        }
+    }
+
+    async fn shown(&self, job: &Job, specs: &[TableSpec]) -> Result<Vec<TableWatermark>> {
+        let mut shown = Vec::new();
+        for spec in specs {
+            let record: Option<Record> = self.store.read(&key(job, spec)).await?;
+            let Record { subject, watermark } =
+                record.unwrap_or_else(|| Record { subject: Subject::of(job, spec), ..Record::default() });
+            let (from, to) = (spec.from_label.clone(), spec.to_label.clone());
+            shown.push(TableWatermark { from, to, column: subject.column, value: watermark.passed });
+        }
+        Ok(shown)
+    }
+
+    pub(crate) async fn watermarks(&self, job: Job, table: &str) -> Result<Vec<TableWatermark>> {
+        let specs = self.incremental_tables(&Errands::new(&self.actor, job.clone()), table).await?;
+        self.shown(&job, &specs).await
+    }
+
+    /// With no value, the next run is a first run again.
+    pub(crate) async fn set_watermarks(
+        &self,
+        job: Job,
+        table: &str,
+        value: Option<String>,
+    ) -> Result<Vec<TableWatermark>> {
+        let (_claim, errands) = (self.claim(&job.key()).await?, Errands::new(&self.actor, job.clone()));
+        let specs = self.incremental_tables(&errands, table).await?;
+        if let Some(run) = self.unfinished(&job.key()).await? {
+            let mut pending = run
+                .tables
+                .values()
+                .map(|table| &table.record)
+                .filter(|table| table.touched && table.phase <= Phase::Sealed);
+            if let Some(table) = pending.find(|table| specs.iter().any(|spec| spec.to == table.spec.to)) {
+                let (id, table) = (&run.record.id, &table.spec.from_label);
+                return Err(Error::invalid(format!("an unfinished run will move the watermark of `{table}`"))
+                    .advise(format!("Finish it first, or drop it with `tranche cancel {id}`")));
+            }
+        }
+        let watermark = Watermark { has_started: value.is_some(), passed: value };
+        // Only the source knows which values the column takes.
+        let trials = specs.iter().filter(|_| watermark.has_started).map(|spec| Step::Inspect {
+            spec: spec.clone().into(),
+            in_snapshot: false,
+            watermark: Some(watermark.clone()),
+        });
+        for (spec, answer) in specs.iter().zip(errands.all(trials.collect()).await) {
+            answer.map_err(|error| error.context(&spec.from_label))?;
+        }
+        self.store.apply(specs.iter().map(|spec| vec![save(&job, spec, watermark.clone())]).collect()).await?;
+        self.shown(&job, &specs).await
+    }
+}

@@ -1,0 +1,155 @@
+//! Reads a range for a comparison, for a repair, or for a job's list of tables.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use arrow_array::BooleanArray;
+use arrow_select::filter::filter_record_batch;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+use tranche_common::batch::{Batch, Batcher, Cells, Lane, Origin};
+use tranche_common::compare::{Counted, Hasher, RowKey, Scan, ScanRange, Side, Sketch};
+use tranche_common::kind::Kind;
+use tranche_common::plan::TableSpec;
+use tranche_common::range::{Bounds, Ending};
+use tranche_common::sink::Sink;
+use tranche_common::source::{Read, Source};
+use tranche_common::task::{MendRange, Outcome};
+use tranche_common::value::Value;
+use tranche_common::{Error, Result};
+
+use crate::link::Link;
+
+const BATCH_ROWS: u64 = 8192;
+const MOST_FETCHED_ROWS: usize = 10_000;
+const MOST_FETCHED_BYTES: u64 = 16 << 20;
+
+struct Batches {
+    batches: mpsc::Receiver<Batch>,
+    reader: AbortOnDropHandle<Result<Ending>>,
+    /// For the source, whose reads count against the job's `limits`.
+    paced: Option<Link>,
+}
+
+impl Batches {
+    fn read(source: Arc<dyn Source>, side: Arc<Side>, lanes: Vec<Lane>, bounds: Bounds, link: Link) -> Self {
+        let ((sender, batches), paced) = (mpsc::channel(1), (!side.is_sink).then_some(link));
+        let reader = tokio::spawn(async move {
+            let mut out =
+                Batcher::new(lanes, side.nulls_invalid_dates, side.page_rows.min(BATCH_ROWS) as usize, sender);
+            let (table, snapshot) = (&side.table, side.snapshot.as_deref());
+            source
+                .read(Read { table, bounds, snapshot, page_rows: side.page_rows, most_rows: u64::MAX }, &mut out)
+                .await
+        });
+        Self { batches, reader: AbortOnDropHandle::new(reader), paced }
+    }
+
+    async fn next(&mut self) -> Result<Option<Batch>> {
+        let Some(batch) = self.batches.recv().await else { return (&mut self.reader).await?.map(|_| None) };
+        if let Some(link) = &mut self.paced {
+            link.pace(batch.rows.num_rows() as u64, batch.bytes).await?;
+        }
+        Ok(Some(batch))
+    }
+}
+
+pub async fn scan(link: Link, end: Arc<dyn Source>, ScanRange { side, bounds, scan }: ScanRange) -> Result<Outcome> {
+    let mut hasher = Hasher::new(&side.fields, 0);
+    let read = |bounds| Batches::read(end.clone(), side.clone(), side.lanes.clone(), bounds, link);
+    match scan {
+        Scan::Cut(rows) => end.split(&side.table, &bounds, rows).await.map(Outcome::Cut),
+        Scan::Sum(buckets) => {
+            let (mut batches, mut sketch) = (read(bounds), Sketch::new(buckets));
+            while let Some(batch) = batches.next().await? {
+                hasher.each(&batch, |row| sketch.insert(&row))?;
+            }
+            Ok(Outcome::Summed(sketch))
+        }
+        Scan::List(marked) => {
+            let (mut batches, mut rows) = (read(bounds), HashMap::new());
+            while let Some(batch) = batches.next().await? {
+                hasher.each(&batch, |row| {
+                    if marked[row.key_hash as usize % marked.len()] {
+                        rows.entry(row.hash)
+                            .or_insert_with(|| Counted { hash: row.hash, key: row.key.clone(), count: 0 })
+                            .count += 1;
+                    }
+                })?;
+            }
+            Ok(Outcome::Rows(rows.into_values().collect()))
+        }
+    }
+}
+
+/// Writes the range's rows that have one of the keys, and gives the keys that it found.
+pub async fn mend(link: Link, source: Arc<dyn Source>, sink: &dyn Sink, task: MendRange) -> Result<Vec<RowKey>> {
+    let MendRange { mending, side, bounds, keys } = task;
+    let mut lanes = mending.plan.layout().lanes;
+    lanes.truncate(mending.plan.target.columns.len());
+    let (written, wanted): (Vec<_>, HashSet<_>) = ((0..lanes.len()).collect(), keys.iter().collect());
+    lanes.extend(side.lanes.clone());
+    let mut batches = Batches::read(source, side.clone(), lanes, bounds, link);
+    let (mut hasher, mut found) = (Hasher::new(&side.fields, written.len()), Vec::new());
+    while let Some(batch) = batches.next().await? {
+        let unfit: HashSet<_> =
+            batch.misfits.iter().filter(|misfit| misfit.lane < written.len()).map(|misfit| misfit.row).collect();
+        let (mut chosen, mut keys) = (Vec::new(), Vec::new());
+        hasher.each(&batch, |row| {
+            let (is_wanted, fits) = (wanted.contains(row.key), !unfit.contains(&chosen.len()));
+            found.extend(is_wanted.then(|| row.key.clone()));
+            keys.extend((is_wanted && fits).then(|| row.key.clone()));
+            chosen.push(is_wanted && fits);
+        })?;
+        if !keys.is_empty() {
+            let rows = filter_record_batch(&batch.rows.project(&written)?, &BooleanArray::from(chosen))?;
+            sink.mend(&mending, &keys, Some(&rows)).await?;
+        }
+    }
+    Ok(found)
+}
+
+/// A query's rows as text, each value with its column's name. NULL is left out.
+pub async fn fetch(link: Link, source: Arc<dyn Source>, spec: &TableSpec) -> Result<Vec<Vec<(String, String)>>> {
+    let table = source.inspect(spec, false).await?;
+    let lanes = table.definition.columns.iter().enumerate().map(|(index, column)| Lane {
+        origin: Origin::Column(index),
+        name: column.name.clone(),
+        cast: None,
+        kind: Kind::TEXT,
+        nullable: true,
+    });
+    let lanes: Vec<_> = lanes.collect();
+    let side = Side {
+        is_sink: false,
+        table,
+        lanes: Vec::new(),
+        fields: Vec::new(),
+        nulls_invalid_dates: false,
+        snapshot: None,
+        page_rows: BATCH_ROWS,
+    };
+    let (mut batches, mut rows, mut bytes) =
+        (Batches::read(source, side.into(), lanes.clone(), Bounds::default(), link), Vec::new(), 0);
+    while let Some(batch) = batches.next().await? {
+        if let Some(misfit) = batch.misfits.first() {
+            return Err(Error::invalid(format!("a value in `{}` is not text", lanes[misfit.lane].name)));
+        }
+        let cells = Cells::of_batch(&batch.rows)?;
+        rows.extend((0..batch.rows.num_rows()).map(|row| {
+            let values = lanes
+                .iter()
+                .zip(&cells)
+                .map(|(lane, cells)| (lane, cells.get(row)))
+                .filter(|(_, value)| *value != Value::Null);
+            values.map(|(lane, value)| (lane.name.clone(), value.to_string())).collect()
+        }));
+        bytes += batch.bytes;
+        if rows.len() > MOST_FETCHED_ROWS || bytes > MOST_FETCHED_BYTES {
+            return Err(Error::invalid(
+                "it gives more than 10,000 rows or 16 MiB. Name tables by patterns, or split the job",
+            ));
+        }
+    }
+    Ok(rows)
+}
