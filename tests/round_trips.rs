@@ -75,7 +75,9 @@ fn round_trip(from: Server, via: Server, seed: u64) -> bool {
     ));
     let case = format!("{from:?} by way of {via:?} with TRANCHE_SEED={seed}{columns}");
     for (source, sink, to) in [(&rig.source, &rig.sink, "t"), (&rig.sink, &rig.source, "twin")] {
-        let copied = rig.tranche(&["copy", &source.url, &sink.url, "--table", "t", "--to", to, "--batch-rows", "7"]);
+        let flags = ["--table", "t", "--to", to, "--batch-rows", "7", "--verify", "content"];
+        let copied = rig.tranche(&[&["copy", &source.url, &sink.url], &flags[..]].concat());
+        assert_ne!(copied.code, Some(3), "{case}: {}", copied.stderr);
         if copied.code != Some(0) {
             let is_named = ["t: ", "id = ", "`c"].iter().all(|words| copied.stderr.contains(words));
             assert!(is_named && from != via, "{case}: {}", copied.stderr);

@@ -2,6 +2,19 @@
 
 use crate::rig::{Rig, Server, certificate};
 
+#[test]
+fn mysql_logs_in_with_or_without_tls() {
+    let rig = Rig::new(Server::MySql, Server::Files);
+    for mode in ["DISABLED", "REQUIRED"] {
+        let user = format!("{}_{mode}", rig.source.name);
+        rig.source.sql(&format!("CREATE USER {user} IDENTIFIED BY 'secret'; GRANT SELECT ON * TO {user}"));
+        let url = format!("{}?ssl-mode={mode}", rig.source.url.replace("tranche", &user));
+        rig.tranche(&["ls", &url.replace("secret", "wrong")]).exited(1, &["Access denied"]);
+        // The first login fills the server's cache, and the second is checked against that.
+        (0..2).for_each(|_| _ = rig.tranche(&["ls", &url]).succeeded());
+    }
+}
+
 on!(the_authority_and_the_name_are_checked: Postgres15, Postgres18, MariaDb, MySql);
 fn the_authority_and_the_name_are_checked(server: Server) {
     let rig = Rig::new(server, Server::Files);

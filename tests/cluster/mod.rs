@@ -4,6 +4,7 @@ mod bastion;
 mod clients;
 mod failover;
 mod placement;
+mod schedules;
 mod security;
 mod soak;
 mod steering;

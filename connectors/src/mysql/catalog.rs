@@ -1,12 +1,10 @@
 //! What the catalog says of a table or a query.
 
-use mysql_async::prelude::Queryable;
 use serde::{Deserialize, Serialize};
 use tranche_common::Result;
 use tranche_common::kind::Kind;
 use tranche_common::schema::{Column, DefaultValue, Definition, ForeignKey, Index, IndexPart, TableName};
 
-use super::connect::failed;
 use super::{MySql, types};
 use crate::sql::{Row, Session, defaults, native};
 
@@ -170,15 +168,12 @@ impl MySql {
     }
 
     pub async fn query_definition(&mut self, relation: &str) -> Result<Definition> {
-        let statement = self.connection.prep(format!("SELECT * FROM {relation}")).await.map_err(failed)?;
-        let columns = statement.columns();
+        let columns = self.connection.describe(&format!("SELECT * FROM {relation}")).await?;
         let columns = columns.iter().map(|column| {
             let type_name = types::of_result(column);
             Column { type_name: type_name.clone(), ..Column::new(column.name_str(), types::kind(&type_name)) }
         });
-        let definition = Definition { engine: self.engine.into(), columns: columns.collect(), ..Definition::default() };
-        self.connection.close(statement).await.map_err(failed)?;
-        Ok(definition)
+        Ok(Definition { engine: self.engine.into(), columns: columns.collect(), ..Definition::default() })
     }
 }
 

@@ -1,15 +1,16 @@
 //! Connections and their errors.
 
-use std::path::PathBuf;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use mysql_async::prelude::Queryable;
-use mysql_async::{ClientIdentity, Conn, DriverError, IoError, OptsBuilder, SslOpts, Value};
+use tokio::net::{TcpStream, UnixStream};
 use tranche_common::address::Address;
+use tranche_common::range::KeyPart;
 use tranche_common::{Error, ErrorKind, Result};
 
-use super::MySql;
+use super::wire::{Cell, Checks, Connection, Login, Tls};
+use super::{MySql, read};
 use crate::sql::{Intent, Row, Session, first_host};
 use crate::tunnel::Socket;
 
@@ -21,22 +22,8 @@ const WRITING_MODE: &str = "NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES,NO_ENGINE_
 const NOT_FOR_READING: [&str; 5] =
     ["PAD_CHAR_TO_FULL_LENGTH", "NO_ZERO_DATE", "NO_ZERO_IN_DATE", "TRADITIONAL", "EMPTY_STRING_IS_NULL"];
 
-pub fn failed(error: mysql_async::Error) -> Error {
-    use mysql_async::Error::{Driver, Io, Server};
-    let server = match error {
-        Server(server) => server,
-        Io(IoError::Io(cause)) if cause.kind() != std::io::ErrorKind::InvalidData => {
-            return Error::passing(cause.to_string());
-        }
-        Driver(DriverError::ConnectionClosed | DriverError::PacketOutOfOrder) => {
-            return Error::passing("the connection was closed");
-        }
-        Io(cause) => {
-            return Error::failed(format!("TLS failed: {cause}")).advise("`ssl-mode` and `ssl-ca` say what is checked");
-        }
-        other => return Error::failed(other.to_string()),
-    };
-    let kind = match (server.code, server.state.get(..2).unwrap_or_default()) {
+pub fn refused(code: u16, state: &str, message: &str) -> Error {
+    let kind = match (code, state.get(..2).unwrap_or_default()) {
         (1044 | 1045 | 1142 | 1143 | 1227 | 1290 | 1370 | 1698 | 3159, _) | (_, "28") => ErrorKind::Denied,
         (1040 | 1053 | 1203 | 1205 | 1213 | 1226 | 1317 | 1927 | 4031, _) => ErrorKind::Passing,
         (1153, _) => ErrorKind::Failed,
@@ -46,37 +33,33 @@ pub fn failed(error: mysql_async::Error) -> Error {
         (_, "3D" | "42") => ErrorKind::Invalid,
         _ => ErrorKind::Failed,
     };
-    let error = Error::new(kind, format!("{} (error {})", server.message, server.code));
-    match server.code {
+    let error = Error::new(kind, format!("{message} (error {code})"));
+    match code {
         1114 | 1021 => error.advise("Make room on the server's disk"),
         _ => error,
     }
 }
 
 /// The options of the `mysql` client, in any of the spellings that its drivers use.
-async fn connect(address: &Address, host: String, port: Option<u16>, near: Option<String>) -> Result<Conn> {
-    let near = near.and_then(|near| near.parse::<std::net::SocketAddr>().ok());
-    let mut options = OptsBuilder::default()
-        .ip_or_hostname(if host.is_empty() { "localhost".to_owned() } else { host })
-        .resolved_ips(near.map(|near| vec![near.ip()]))
-        .tcp_port(near.map(|near| near.port()).or(port).unwrap_or(PORT))
-        .user(address.user.clone())
-        .pass(address.password.clone().or_else(|| std::env::var("MYSQL_PWD").ok()))
-        .db_name(Some(&address.path).filter(|name| !name.is_empty()))
-        .prefer_socket(false)
-        .client_found_rows(true)
-        .max_allowed_packet(Some(1 << 30))
-        .tcp_keepalive(Some(Duration::from_secs(30)));
-    let (mut mode, mut authority, mut certificate, mut key) = (None, None, None, None);
+async fn connect(address: &Address, host: String, port: Option<u16>, near: Option<String>) -> Result<Connection> {
+    let environment = std::env::var("MYSQL_PWD").ok();
+    let mut login = Login {
+        host: if host.is_empty() { "localhost" } else { &host },
+        user: address.user.as_deref(),
+        password: address.password.as_deref().or(environment.as_deref()),
+        database: Some(&address.path[..]).filter(|name| !name.is_empty()),
+        tls: None,
+    };
+    let (mut mode, mut authority, mut certificate, mut key, mut socket) = (None, None, None, None, None);
     for (name, value) in &address.options {
         match name.to_lowercase().replace(['-', '_'], "").as_str() {
             "sslmode" => mode = Some(value.to_lowercase().replace(['-', '_'], "")),
-            "sslca" | "sslrootcert" => authority = Some(PathBuf::from(value)),
-            "sslcert" => certificate = Some(PathBuf::from(value)),
-            "sslkey" => key = Some(PathBuf::from(value)),
-            "socket" => options = options.socket(Some(value)),
-            "user" => options = options.user(Some(value)),
-            "password" => options = options.pass(Some(value)),
+            "sslca" | "sslrootcert" => authority = Some(&value[..]),
+            "sslcert" => certificate = Some(&value[..]),
+            "sslkey" => key = Some(&value[..]),
+            "socket" => socket = Some(value),
+            "user" => login.user = Some(value),
+            "password" => login.password = Some(value),
             // Passing over one of these could leave the connection less safe than was asked for.
             other if other.contains("ssl") || other.contains("tls") => {
                 return Err(Error::invalid(format!(
@@ -86,42 +69,30 @@ async fn connect(address: &Address, host: String, port: Option<u16>, near: Optio
             _ => {}
         }
     }
-    // One file may hold both.
-    let key = key.or(certificate.clone());
-    let identity = certificate.zip(key).map(|(certificate, key)| ClientIdentity::new(certificate.into(), key.into()));
-    let mode = mode.unwrap_or_else(|| if authority.is_some() { "verifyca" } else { "preferred" }.to_owned());
-    let tls = SslOpts::default().with_client_identity(identity).with_disable_built_in_roots(authority.is_some());
-    let tls = tls.with_root_certs(authority.into_iter().map(Into::into).collect());
-    let tls = match mode.as_str() {
+    let mode = mode.as_deref().unwrap_or(if authority.is_some() { "verifyca" } else { "preferred" });
+    let checks = match mode {
         "disabled" | "disable" => None,
-        "preferred" | "prefer" | "required" | "require" => Some(tls.with_danger_accept_invalid_certs(true)),
-        "verifyca" => Some(tls.with_danger_skip_domain_validation(true)),
-        "verifyidentity" | "verifyfull" => Some(tls),
+        "preferred" | "prefer" | "required" | "require" => Some(Checks::Nothing),
+        "verifyca" => Some(Checks::Authority),
+        "verifyidentity" | "verifyfull" => Some(Checks::AuthorityAndName),
         _ => {
             return Err(Error::invalid("`ssl-mode` takes DISABLED, PREFERRED, REQUIRED, VERIFY_CA or VERIFY_IDENTITY"));
         }
     };
-    match Conn::new(options.clone().ssl_opts(tls.clone())).await {
-        // The driver passes over a wrong name only if rustls's message holds this word, which it does as the name.
-        Err(error) if mode == "verifyca" && error.to_string().contains("not valid for name") => {
-            let tls = tls.map(|tls| tls.with_danger_tls_hostname_override(Some("NotValidForName")));
-            Conn::new(options.ssl_opts(tls)).await
-        }
-        Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer)) if mode.starts_with("prefer") => {
-            Conn::new(options).await
-        }
-        connected => connected,
-    }
-    .map_err(failed)
-}
+    // One file may hold both.
+    let identity = certificate.zip(key.or(certificate));
+    login.tls = checks.map(|checks| Tls::new(checks, !mode.starts_with("prefer"), authority, identity)).transpose()?;
 
-fn as_text(row: mysql_async::Row) -> Row {
-    let values = row.unwrap().into_iter().map(|value| match value {
-        Value::NULL => None,
-        Value::Bytes(bytes) => Some(String::from_utf8_lossy(&bytes).into_owned()),
-        other => Some(other.as_sql(true)),
-    });
-    Row(values.collect())
+    let unreachable = |error: std::io::Error| Error::passing(error.to_string());
+    let stream = match (near.and_then(|near| near.parse::<SocketAddr>().ok()), socket) {
+        (Some(near), _) => TcpStream::connect(near).await,
+        (None, Some(socket)) => return login.over(UnixStream::connect(socket).await.map_err(unreachable)?, true).await,
+        (None, None) => TcpStream::connect((login.host, port.unwrap_or(PORT))).await,
+    };
+    let stream = stream.map_err(unreachable)?;
+    let keepalive = socket2::TcpKeepalive::new().with_time(Duration::from_secs(30));
+    stream.set_nodelay(true).and(socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive)).map_err(unreachable)?;
+    login.over(stream, false).await
 }
 
 #[async_trait]
@@ -132,7 +103,7 @@ impl Session for MySql {
         let connect = |host, port, near| connect(address, host, port, near);
         let mut connection = first_host(address, (PORT, Socket::Loopback), connect).await?;
         let facts = "SELECT VERSION(), DATABASE(), @@sql_mode, @@local_infile + 0, @@max_allowed_packet";
-        let facts = connection.query_first(facts).await.map_err(failed)?.map_or(Row(Vec::new()), as_text);
+        let facts = connection.query(facts).await?.pop().unwrap_or(Row(Vec::new()));
         // A `where` must mean what it means to its author, so a reader keeps the server's dialect.
         let own_mode = facts.text(2).split(',').filter(|flag| !flag.is_empty() && !NOT_FOR_READING.contains(flag));
         let reading_mode = own_mode.chain(["ALLOW_INVALID_DATES"]).collect::<Vec<_>>().join(",");
@@ -156,16 +127,20 @@ impl Session for MySql {
     }
 
     async fn execute(&mut self, sql: &str) -> Result<u64> {
-        self.connection.query_drop(sql).await.map_err(failed)?;
-        Ok(self.connection.affected_rows())
+        self.connection.query(sql).await.map(|_| self.connection.affected_rows)
     }
 
     async fn query(&mut self, sql: &str, parameters: &[&str]) -> Result<Vec<Row>> {
-        let rows = match parameters {
-            [] => self.connection.query(sql).await,
-            _ => self.connection.exec(sql, parameters.to_vec()).await,
+        if parameters.is_empty() {
+            return self.connection.query(sql).await;
+        }
+        let parameters: Vec<_> = parameters.iter().map(|text| Some(KeyPart::Text(text.to_string()))).collect();
+        let as_text = |cell: Cell| match cell {
+            Cell::Null => None,
+            Cell::Bytes(bytes) => Some(String::from_utf8_lossy(bytes).into_owned()),
+            other => Some(read::key_part(other).to_string()),
         };
-        Ok(rows.map_err(failed)?.into_iter().map(as_text).collect())
+        Ok(self.connection.fetch(sql, &parameters, as_text).await?.1.into_iter().map(Row).collect())
     }
 
     async fn database_id(&mut self) -> Result<String> {
@@ -175,7 +150,7 @@ impl Session for MySql {
 
     /// For connections that write, whose `sql_mode` is known.
     fn literal(text: &str) -> String {
-        Value::from(text).as_sql(false)
+        mysql_common::Value::from(text).as_sql(false)
     }
 }
 

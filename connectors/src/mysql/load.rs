@@ -1,22 +1,17 @@
 //! Writes one batch: by `LOAD DATA LOCAL` where the server allows it, else by inserts of many rows.
 
-use bytes::Bytes;
-use futures::StreamExt;
-use mysql_async::Value as Wire;
-use mysql_async::prelude::Queryable;
 use tranche_common::batch::Cells;
 use tranche_common::kind::Kind;
 use tranche_common::plan::Draft;
+use tranche_common::range::KeyPart;
 use tranche_common::schema::Column;
 use tranche_common::value::Value;
 use tranche_common::{Error, Result};
 
-use super::connect::failed;
 use super::encode::Form;
 use super::{MySql, is_family, types};
 use crate::sql::{Load, Session, join};
 
-const PACKET_BYTES: usize = 256 << 10;
 const MAX_PARAMETERS: usize = 65_535;
 const MAX_INSERTED_ROWS: usize = 512;
 /// Notes on deprecated syntax and on the binary log, which say nothing of a value.
@@ -68,7 +63,7 @@ impl<'a> Encoder<'a> {
 impl MySql {
     /// A warning is how the server says that it changed or dropped something.
     pub async fn check_warnings(&mut self, expected: u64) -> Result<()> {
-        let count = u64::from(self.connection.get_warnings());
+        let count = u64::from(self.connection.warnings);
         if count == 0 || count == expected {
             return Ok(());
         }
@@ -112,10 +107,8 @@ impl MySql {
             if assignments.is_empty() { "" } else { "SET" },
             assignments.join(", "),
         );
-        let (text, size) = (Bytes::from(text), PACKET_BYTES.min(self.max_packet / 2));
-        let packets: Vec<_> = text.chunks(size).map(|chunk| Ok(text.slice_ref(chunk))).collect();
-        self.connection.set_infile_handler(async move { Ok(futures::stream::iter(packets).boxed()) });
-        let loaded = self.execute(&sql).await?;
+        self.connection.load(&sql, &text, self.max_packet).await?;
+        let loaded = self.connection.affected_rows;
         self.check_warnings(expected).await?;
         Ok(loaded)
     }
@@ -151,7 +144,7 @@ impl MySql {
         let room = self.max_packet.saturating_sub(1024);
         let (mut next, mut inserted) = (0, 0);
         while next < load.rows.num_rows() {
-            let mut rows: Vec<(Vec<Wire>, u64)> = Vec::new();
+            let mut rows: Vec<(Vec<Option<KeyPart>>, u64)> = Vec::new();
             let mut bytes = 0;
             for row in (next..load.rows.num_rows()).take(most_rows) {
                 let mut values = Vec::with_capacity(encoder.columns.len());
@@ -159,7 +152,7 @@ impl MySql {
                     let mut text = Vec::new();
                     form.write(&mut text, value);
                     bytes += text.len() + 12;
-                    values.push(if matches!(value, Value::Null) { Wire::NULL } else { Wire::Bytes(text) });
+                    values.push((!matches!(value, Value::Null)).then_some(KeyPart::Bytes(text)));
                 })?;
                 if bytes > room {
                     break;
@@ -178,8 +171,8 @@ impl MySql {
             let sql = format!("{start} {} {ending}", vec![&one_row[..]; rows.len()].join(", "));
             let expected = rows.iter().map(|(_, expected)| expected).sum();
             let values: Vec<_> = rows.into_iter().flat_map(|(values, _)| values).collect();
-            self.connection.exec_drop(sql, values).await.map_err(failed)?;
-            inserted += self.connection.affected_rows();
+            self.connection.start(&sql, &values).await?;
+            inserted += self.connection.affected_rows;
             self.check_warnings(expected).await?;
         }
         Ok(inserted)

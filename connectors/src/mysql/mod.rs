@@ -1,4 +1,4 @@
-//! MySQL 8 and MariaDB 10.5 and later, through mysql_async.
+//! MySQL 8 and MariaDB 10.5 and later.
 
 mod catalog;
 mod connect;
@@ -12,9 +12,10 @@ mod source;
 mod split;
 mod state;
 mod types;
+mod wire;
 
 pub struct MySql {
-    connection: mysql_async::Conn,
+    connection: wire::Connection,
     /// `mysql` or `mariadb`. Their DDL differs too much for one to take the other's.
     engine: &'static str,
     /// The URL's.

@@ -1,7 +1,5 @@
 //! Reads one page in the binary protocol, which keeps every bit of a float.
 
-use mysql_async::prelude::Queryable;
-use mysql_async::{Row, Value as Wire};
 use tranche_common::batch::{Batcher, source_lanes};
 use tranche_common::kind::Kind;
 use tranche_common::range::{Key, KeyPart};
@@ -11,7 +9,7 @@ use tranche_common::value::decimal::parse_small;
 use tranche_common::value::{Value, time};
 use tranche_common::{Error, Result};
 
-use super::connect::failed;
+use super::wire::{Cell, Cells, Layout};
 use super::{MySql, types};
 use crate::sql::select::Selection;
 use crate::sql::{Session, join};
@@ -58,49 +56,48 @@ pub fn key_field(table: &SourceTable, key: &KeyColumn) -> String {
 
 /// Pushes the commonest values by the shortest way. False: the value needs [`value`].
 #[inline(always)]
-fn try_push(wire: &Wire, reading: Reading, lane: usize, out: &mut Batcher) -> bool {
-    match (wire, reading) {
-        (Wire::Int(number), Reading::Plain) => out.try_push(lane, Value::Int(*number)),
-        (Wire::Bytes(bytes), Reading::Plain) => out.try_push(lane, Value::Text(bytes.into())),
-        (Wire::Bytes(bytes), Reading::Bytes) => out.try_push(lane, Value::Bytes(bytes.into())),
-        (Wire::Bytes(bytes), Reading::Number) => {
+fn try_push(cell: Cell, reading: Reading, lane: usize, out: &mut Batcher) -> bool {
+    match (cell, reading) {
+        (Cell::Int(number), Reading::Plain) => out.try_push(lane, Value::Int(number)),
+        (Cell::Bytes(bytes), Reading::Plain) => out.try_push(lane, Value::Text(bytes.into())),
+        (Cell::Bytes(bytes), Reading::Bytes) => out.try_push(lane, Value::Bytes(bytes.into())),
+        (Cell::Bytes(bytes), Reading::Number) => {
             parse_small(bytes).is_some_and(|(digits, scale)| out.try_push(lane, Value::Decimal(digits, scale)))
         }
-        (&Wire::Date(year @ 1.., month, day, ..), Reading::Date) => {
+        (Cell::Date(year @ 1.., month, day, _), Reading::Date) => {
             time::days(year.into(), month.into(), day.into()).is_some_and(|days| out.try_push(lane, Value::Date(days)))
         }
         _ => false,
     }
 }
 
-/// Gives the row's size on the wire.
+/// The lanes take the row's first values.
 #[inline(never)]
-fn push_row(row: &Row, lanes: &[(usize, Reading)], out: &mut Batcher) -> Option<usize> {
-    let mut bytes = 0;
-    for (index, &(lane, reading)) in lanes.iter().enumerate() {
-        let wire = row.as_ref(index)?;
-        bytes += if let Wire::Bytes(text) = wire { text.len() + 4 } else { 8 };
-        if !try_push(wire, reading, lane, out) {
-            out.push(lane, &value(wire, reading));
+fn push_row(row: &[u8], layouts: &[Layout], lanes: &[(usize, Reading)], out: &mut Batcher) -> Option<()> {
+    let mut cells = Cells::new(row, layouts.len())?;
+    for (&layout, &(lane, reading)) in layouts.get(..lanes.len())?.iter().zip(lanes) {
+        let cell = cells.next(layout)?;
+        if !try_push(cell, reading, lane, out) {
+            out.push(lane, &value(cell, reading));
         }
     }
-    Some(bytes)
+    Some(())
 }
 
-fn value(wire: &Wire, reading: Reading) -> Value<'_> {
-    match (wire, reading) {
-        (Wire::NULL, _) => Value::Null,
-        (Wire::Bytes(bytes), Reading::Number) => Value::Number(bytes.into()),
-        (Wire::Bytes(bytes), Reading::Bytes) => Value::Bytes(bytes.into()),
-        (Wire::Bytes(bytes), _) => Value::Text(bytes.into()),
-        (Wire::Int(number), Reading::Flag) => Value::Bool(*number != 0),
-        (Wire::UInt(number), Reading::Flag) => Value::Bool(*number != 0),
-        (Wire::Int(number), _) => Value::Int(*number),
-        (Wire::UInt(number), _) => Value::unsigned(*number),
-        (Wire::Float(number), _) => Value::Float(*number),
-        (Wire::Double(number), _) => Value::Double(*number),
-        (&Wire::Date(year, month, day, hour, minute, second, micros), _) => {
-            let clock = time::micros(hour.into(), minute, second, micros);
+fn value(cell: Cell<'_>, reading: Reading) -> Value<'_> {
+    match (cell, reading) {
+        (Cell::Null, _) => Value::Null,
+        (Cell::Bytes(bytes), Reading::Number) => Value::Number(bytes.into()),
+        (Cell::Bytes(bytes), Reading::Bytes) => Value::Bytes(bytes.into()),
+        (Cell::Bytes(bytes), _) => Value::Text(bytes.into()),
+        (Cell::Int(0), Reading::Flag) => Value::Bool(false),
+        (Cell::Int(_) | Cell::UInt(_), Reading::Flag) => Value::Bool(true),
+        (Cell::Int(number), _) => Value::Int(number),
+        (Cell::UInt(number), _) => Value::UInt(number),
+        (Cell::Float(number), _) => Value::Float(number),
+        (Cell::Double(number), _) => Value::Double(number),
+        (Cell::Time(micros), _) => Value::Time(micros),
+        (Cell::Date(year, month, day, clock), _) => {
             match (time::days(year.into(), month.into(), day.into()).filter(|_| year > 0), reading) {
                 (Some(days), Reading::Date) => Value::Date(days),
                 (Some(days), Reading::Instant) => Value::Instant(i64::from(days) * time::DAY + clock),
@@ -109,21 +106,17 @@ fn value(wire: &Wire, reading: Reading) -> Value<'_> {
                 (None, _) => Value::InvalidDate(format!("{year:04}-{month:02}-{day:02} {}", Value::Time(clock)).into()),
             }
         }
-        (&Wire::Time(negative, days, hours, minutes, seconds, micros), _) => {
-            let micros = time::micros(i64::from(days) * 24 + i64::from(hours), minutes, seconds, micros);
-            Value::Time(if negative { -micros } else { micros })
-        }
     }
 }
 
-pub fn key_part(wire: &Wire) -> KeyPart {
-    match wire {
-        Wire::Int(number) => KeyPart::Int(*number),
-        Wire::UInt(number) => KeyPart::UInt(*number),
-        Wire::Float(number) => KeyPart::Float(f64::from(*number).to_bits()),
-        Wire::Double(number) => KeyPart::Float(number.to_bits()),
-        Wire::Bytes(bytes) => {
-            String::from_utf8(bytes.clone()).map_or_else(|_| KeyPart::Bytes(bytes.clone()), KeyPart::Text)
+pub fn key_part(cell: Cell) -> KeyPart {
+    match cell {
+        Cell::Int(number) => KeyPart::Int(number),
+        Cell::UInt(number) => KeyPart::UInt(number),
+        Cell::Float(number) => KeyPart::Float(f64::from(number).to_bits()),
+        Cell::Double(number) => KeyPart::Float(number.to_bits()),
+        Cell::Bytes(bytes) => {
+            str::from_utf8(bytes).map_or_else(|_| KeyPart::Bytes(bytes.into()), |text| KeyPart::Text(text.into()))
         }
         other => KeyPart::Text(value(other, Reading::Plain).to_string()),
     }
@@ -143,15 +136,8 @@ pub fn operand(table: &SourceTable, key: &KeyColumn, part: &KeyPart, parameters:
     sql
 }
 
-pub fn bind(parameters: &[KeyPart]) -> mysql_async::Params {
-    let values = parameters.iter().map(|part| match part {
-        KeyPart::Int(number) => Wire::Int(*number),
-        KeyPart::UInt(number) => Wire::UInt(*number),
-        KeyPart::Float(bits) => Wire::Double(f64::from_bits(*bits)),
-        KeyPart::Text(text) => text.into(),
-        KeyPart::Bytes(bytes) => bytes.into(),
-    });
-    values.collect::<Vec<_>>().into()
+pub fn bind(parameters: &[KeyPart]) -> Vec<Option<KeyPart>> {
+    parameters.iter().cloned().map(Some).collect()
 }
 
 impl MySql {
@@ -169,21 +155,27 @@ impl MySql {
         let (mut fields, lanes): (Vec<_>, Vec<_>) = lanes.unzip();
         let key = selection.key.iter().filter(|_| limit.is_some()).map(|key| key_field(table, key));
         let key = crate::sql::select::share_fields(&mut fields, key);
-        let cursor =
-            |row: &Row| limit.map(|_| key.iter().filter_map(|&index| row.as_ref(index)).map(key_part).collect());
         let fields = join(fields.iter().enumerate(), ", ", |(index, sql)| format!("{sql} AS _tranche_{index}"));
         let sql = selection.query(if fields.is_empty() { "1" } else { &fields }, limit);
-        let mut result = self.connection.exec_iter(sql, bind(&selection.parameters)).await.map_err(failed)?;
-        let (mut rows, mut last) = (0, None);
-        while let Some(row) = result.next().await.map_err(failed)? {
-            let bytes = push_row(&row, &lanes, out).ok_or_else(|| Error::failed("the server sent a short row"))?;
+        let layouts: Vec<_> =
+            self.connection.start(&sql, &bind(&selection.parameters)).await?.iter().map(Layout::of).collect();
+        let garbled = || Error::failed("the server sent a row that cannot be read");
+        let cursor = |row: &[u8]| {
+            let cells = Cells::all(row, &layouts);
+            let parts =
+                || key.iter().map(|index| Some(key_part(*cells.as_ref()?.get(*index)?))).collect::<Option<Key>>();
+            limit.filter(|_| !row.is_empty()).map(|_| parts().ok_or_else(garbled)).transpose()
+        };
+        let (mut rows, mut last) = (0, Vec::new());
+        while let Some(row) = self.connection.row().await? {
+            push_row(row, &layouts, &lanes, out).ok_or_else(garbled)?;
             rows += 1;
-            if out.end_row(bytes) {
-                out.send(cursor(&row)).await?;
+            row.clone_into(&mut last);
+            if out.end_row(row.len() + 3 * lanes.len()) {
+                out.send(cursor(&last)?).await?;
             }
-            last = Some(row);
         }
-        let cursor = last.and_then(|row| cursor(&row));
+        let cursor = cursor(&last)?;
         out.send(cursor.clone()).await?;
         Ok((rows, cursor))
     }

@@ -1,7 +1,6 @@
 //! MySQL and MariaDB as a sink.
 
 use async_trait::async_trait;
-use mysql_async::prelude::Queryable;
 use tranche_common::job::ModeExt;
 use tranche_common::kind::Kind;
 use tranche_common::plan::{Draft, TablePlan};
@@ -12,7 +11,6 @@ use tranche_common::{Error, ErrorKind, Result};
 use tranche_proto::Mode;
 
 use super::catalog::native_column;
-use super::connect::failed;
 use super::{MySql, load};
 use crate::sql::pour::Pour;
 use crate::sql::{Existing, Load, OWN_PREFIX, Pool, Route, Session, Writes};
@@ -25,8 +23,8 @@ fn mark(tag: &str, range: Option<RangeId>) -> String {
 impl MySql {
     /// The server checks the rights to a statement when it prepares it.
     async fn refusal(&mut self, sql: String) -> Result<Option<Error>> {
-        match self.connection.prep(sql).await.map_err(failed) {
-            Ok(statement) => self.connection.close(statement).await.map(|()| None).map_err(failed),
+        match self.connection.describe(&sql).await {
+            Ok(_) => Ok(None),
             Err(error) if error.kind == ErrorKind::Passing => Err(error),
             Err(error) => Ok(Some(error).filter(|error| error.kind == ErrorKind::Denied)),
         }

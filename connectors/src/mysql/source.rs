@@ -1,7 +1,6 @@
 //! MySQL and MariaDB as a source.
 
 use async_trait::async_trait;
-use mysql_async::prelude::Queryable;
 use tranche_common::batch::Batcher;
 
 use tranche_common::range::{Bounds, Cut, Key, KeyPart};
@@ -9,7 +8,6 @@ use tranche_common::schema::{Column, TableName};
 use tranche_common::source::{Entry, EntryKind, KeyColumn, Listing, SourceTable};
 use tranche_common::{Error, ErrorKind, Result, digest};
 
-use super::connect::failed;
 use super::{MySql, read, types};
 use crate::sql::select::Selection;
 use crate::sql::{Described, Intent, Pool, Reads, Session, Subject, join};
@@ -130,8 +128,7 @@ impl Reads for MySql {
     }
 
     async fn keys(&mut self, sql: &str, parameters: &[KeyPart]) -> Result<Vec<Key>> {
-        let rows: Vec<mysql_async::Row> = self.connection.exec(sql, read::bind(parameters)).await.map_err(failed)?;
-        Ok(rows.into_iter().map(|row| row.unwrap().iter().map(read::key_part).collect()).collect())
+        Ok(self.connection.fetch(sql, &read::bind(parameters), read::key_part).await?.1)
     }
 
     async fn cut(&mut self, table: &SourceTable, bounds: &Bounds, rows: u64) -> Result<Option<Vec<Cut>>> {

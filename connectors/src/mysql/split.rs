@@ -24,14 +24,12 @@ struct Span {
 impl MySql {
     /// The optimizer's count for the first table of a query.
     pub async fn explained_rows(&mut self, query: &str) -> Result<u64> {
-        use mysql_async::prelude::Queryable;
         // A prepared statement, so that the user's text cannot hold a second one.
-        let plan: Vec<mysql_async::Row> = self
-            .connection
-            .exec(format!("EXPLAIN FORMAT=TRADITIONAL {query}"), ())
-            .await
-            .map_err(super::connect::failed)?;
-        Ok(plan.first().and_then(|step| step.get_opt::<u64, _>("rows")?.ok()).unwrap_or_default())
+        let explain = format!("EXPLAIN FORMAT=TRADITIONAL {query}");
+        let (columns, plan) = self.connection.fetch(&explain, &[], super::read::key_part).await?;
+        let rows =
+            columns.iter().zip(plan.first().into_iter().flatten()).find(|(column, _)| column.name_str() == "rows");
+        Ok(rows.and_then(|(_, rows)| rows.to_string().parse().ok()).unwrap_or_default())
     }
 
     async fn edge(&mut self, selection: &Selection<'_, Self>, last: bool) -> Result<Option<i128>> {

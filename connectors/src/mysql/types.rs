@@ -1,6 +1,6 @@
 //! MySQL's types as kinds.
 
-use mysql_async::consts::{ColumnFlags, ColumnType as Wire};
+use mysql_common::constants::{ColumnFlags, ColumnType as Wire};
 use tranche_common::kind::Kind;
 
 const BINARY_CHARSET: u16 = 63;
@@ -100,7 +100,7 @@ pub fn kind(type_name: &str) -> Kind {
 }
 
 /// A type that holds a query's column.
-pub fn of_result(column: &mysql_async::Column) -> String {
+pub fn of_result(column: &mysql_common::packets::Column) -> String {
     let unsigned = column.flags().contains(ColumnFlags::UNSIGNED_FLAG);
     let int = |name: &str| format!("{name}{}", if unsigned { " unsigned" } else { "" });
     let timed = |name: &str| format!("{name}({})", column.decimals().min(6));

@@ -27,7 +27,11 @@ fn kind_and_form(source: &Column, sink: &Column, engines: [&str; 2]) -> (Kind, F
     let is_same = engines[0] == engines[1] && source.type_name == sink.type_name;
     let kind = match &sink.kind {
         Kind::List(_) if engines[1] != "files" => Kind::Verbatim,
-        Kind::Interval if is_same => Kind::Verbatim,
+        Kind::Interval
+            if is_same || !matches!(source.kind, Kind::Interval | Kind::Duration { .. } | Kind::Time { .. }) =>
+        {
+            Kind::Verbatim
+        }
         // An engine that pads may give more than it was given.
         Kind::Text { .. } => Kind::TEXT,
         kind => kind.clone(),

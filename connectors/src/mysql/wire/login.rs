@@ -1,0 +1,110 @@
+//! From an open socket to a connection that takes statements.
+
+use mysql_common::constants::{CapabilityFlags as Can, UTF8MB4_GENERAL_CI};
+use mysql_common::io::ParseBuf;
+use mysql_common::packets::{AuthPlugin, AuthSwitchRequest, HandshakePacket, HandshakeResponse, SslRequest};
+use mysql_common::proto::MySerialize;
+use tranche_common::{Error, Result};
+
+use super::packets::{Io, Packets, garbled};
+use super::{Connection, Tls};
+
+const LARGEST_PACKET: u32 = 1 << 30;
+const NONCE_BYTES: usize = 20;
+/// With `CLIENT_FOUND_ROWS`, an update counts the rows that it matched.
+const ABILITIES: Can = Can::CLIENT_PROTOCOL_41
+    .union(Can::CLIENT_SECURE_CONNECTION)
+    .union(Can::CLIENT_LONG_PASSWORD)
+    .union(Can::CLIENT_TRANSACTIONS)
+    .union(Can::CLIENT_LOCAL_FILES)
+    .union(Can::CLIENT_MULTI_STATEMENTS)
+    .union(Can::CLIENT_MULTI_RESULTS)
+    .union(Can::CLIENT_PLUGIN_AUTH)
+    .union(Can::CLIENT_FOUND_ROWS);
+
+pub struct Login<'a> {
+    pub host: &'a str,
+    pub user: Option<&'a str>,
+    pub password: Option<&'a str>,
+    pub database: Option<&'a str>,
+    pub tls: Option<Tls>,
+}
+
+fn serialized(packet: &impl MySerialize) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    packet.serialize(&mut bytes);
+    bytes
+}
+
+impl Login<'_> {
+    /// Neither plugin shows the password.
+    fn proof(&self, plugin: &AuthPlugin, nonce: &[u8]) -> Result<Vec<u8>> {
+        if !matches!(plugin, AuthPlugin::MysqlNativePassword | AuthPlugin::CachingSha2Password) {
+            let error = Error::denied(format!("the account logs in by {}", String::from_utf8_lossy(plugin.as_bytes())));
+            return Err(error.advise("Tranche takes caching_sha2_password and mysql_native_password"));
+        }
+        Ok(plugin.gen_data(self.password, nonce).map(|proof| proof.to_vec()).unwrap_or_default())
+    }
+
+    pub async fn over(&self, stream: impl Io + 'static, is_socket: bool) -> Result<Connection> {
+        let mut packets = Packets::new(Box::new(stream));
+        let greeting =
+            ParseBuf(packets.next().await?).parse::<HandshakePacket>(()).map_err(|_| garbled())?.into_owned();
+        let mut abilities = ABILITIES & greeting.capabilities();
+        abilities.set(Can::CLIENT_CONNECT_WITH_DB, self.database.is_some());
+        match self.tls.as_ref().filter(|_| !is_socket) {
+            Some(tls) if greeting.capabilities().contains(Can::CLIENT_SSL) => {
+                abilities |= Can::CLIENT_SSL;
+                packets
+                    .send(&[], &serialized(&SslRequest::new(abilities, LARGEST_PACKET, UTF8MB4_GENERAL_CI as u8)))
+                    .await?;
+                // Bytes that came in the clear must not pass for the encrypted answer.
+                if !packets.is_drained() {
+                    return Err(garbled());
+                }
+                packets.stream = Box::new(tls.start(self.host, packets.stream).await?);
+            }
+            Some(tls) if tls.is_required => return Err(super::tls::failed("the server does not offer it")),
+            _ => {}
+        }
+        let mut nonce = greeting.nonce();
+        nonce.resize(NONCE_BYTES, 0);
+        let plugin = greeting.auth_plugin().filter(|plugin| *plugin == AuthPlugin::CachingSha2Password);
+        let plugin = plugin.unwrap_or(AuthPlugin::MysqlNativePassword);
+        let (user, database) = (self.user.map(str::as_bytes), self.database.map(str::as_bytes));
+        let proof = Some(self.proof(&plugin, &nonce)?);
+        let response =
+            HandshakeResponse::new(proof, (8, 0, 0), user, database, Some(plugin), abilities, None, LARGEST_PACKET);
+        packets.send(&[], &serialized(&response)).await?;
+        let is_private = is_socket || abilities.contains(Can::CLIENT_SSL);
+        let password = [self.password.unwrap_or_default().as_bytes(), &[0]].concat();
+        loop {
+            let answer = match packets.next().await? {
+                [0, ..] => return Ok(Connection::new(packets)),
+                packet @ [0xfe, ..] => {
+                    let switch = ParseBuf(packet).parse::<AuthSwitchRequest>(()).map_err(|_| garbled())?;
+                    nonce = switch.plugin_data().to_vec();
+                    nonce.resize(NONCE_BYTES, 0);
+                    self.proof(&switch.auth_plugin(), &nonce)?
+                }
+                // The server has the password in its cache, or else asks for all of it.
+                [1, 3] => continue,
+                [1, 4] if is_private => password.clone(),
+                [1, 4] => vec![2],
+                [1, public_key @ ..] if public_key.starts_with(b"-----BEGIN") => {
+                    let mixed: Vec<_> =
+                        password.iter().zip(nonce.iter().cycle()).map(|(byte, mask)| byte ^ mask).collect();
+                    mysql_common::crypto::encrypt(&mixed, public_key)
+                }
+                _ => return Err(garbled()),
+            };
+            packets.send(&[], &answer).await?;
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.packets.say_goodbye();
+    }
+}

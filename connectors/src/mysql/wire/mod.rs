@@ -1,0 +1,200 @@
+//! MySQL's client protocol, on `mysql_common`'s packets. The drivers allocate for every value of every row and give
+//! no access to the bytes, which cost as much as all the rest of an export. Here rows are read where they lie.
+
+mod login;
+mod packets;
+mod row;
+mod tls;
+
+use std::collections::HashMap;
+
+pub use login::Login;
+use mysql_common::constants::{ColumnType, Command, StatusFlags};
+use mysql_common::io::ParseBuf;
+use mysql_common::packets::Column;
+use packets::{Packets, garbled};
+use row::Bytes;
+pub use row::{Cell, Cells, Layout};
+pub use tls::{Checks, Tls};
+use tranche_common::Result;
+use tranche_common::range::KeyPart;
+
+use crate::sql::Row;
+
+const KEPT_STATEMENTS: usize = 32;
+const FILE_PACKET_BYTES: usize = 256 << 10;
+
+/// After a call that was cut short, or a fault that is not the server's refusal, it must be dropped.
+pub struct Connection {
+    packets: Packets,
+    statements: HashMap<String, u32>,
+    /// These three are of the last statement.
+    pub affected_rows: u64,
+    pub warnings: u16,
+    has_more_results: bool,
+}
+
+fn is_end(packet: &[u8]) -> bool {
+    packet.first() == Some(&0xfe) && packet.len() < 9
+}
+
+/// With each parameter's type, since those can differ from one call to the next.
+fn execution(statement: u32, parameters: &[Option<KeyPart>]) -> Vec<u8> {
+    let mut body = [&statement.to_le_bytes()[..], &[0, 1, 0, 0, 0]].concat();
+    let null_bits =
+        |eight: &[Option<KeyPart>]| eight.iter().rfold(0, |bits, value| bits << 1 | u8::from(value.is_none()));
+    body.extend(parameters.chunks(8).map(null_bits).chain((!parameters.is_empty()).then_some(1)));
+    body.extend(parameters.iter().flat_map(|parameter| match parameter {
+        Some(KeyPart::Int(_)) => [ColumnType::MYSQL_TYPE_LONGLONG as u8, 0],
+        Some(KeyPart::UInt(_)) => [ColumnType::MYSQL_TYPE_LONGLONG as u8, 0x80],
+        Some(KeyPart::Float(_)) => [ColumnType::MYSQL_TYPE_DOUBLE as u8, 0],
+        _ => [ColumnType::MYSQL_TYPE_VAR_STRING as u8, 0],
+    }));
+    for parameter in parameters.iter().flatten() {
+        match parameter {
+            KeyPart::Int(number) => body.extend(number.to_le_bytes()),
+            KeyPart::UInt(bits) | KeyPart::Float(bits) => body.extend(bits.to_le_bytes()),
+            KeyPart::Text(text) => mysql_common::io::BufMutExt::put_lenenc_str(&mut body, text.as_bytes()),
+            KeyPart::Bytes(bytes) => mysql_common::io::BufMutExt::put_lenenc_str(&mut body, bytes),
+        }
+    }
+    body
+}
+
+impl Connection {
+    fn new(packets: Packets) -> Self {
+        Self { packets, statements: HashMap::new(), affected_rows: 0, warnings: 0, has_more_results: false }
+    }
+
+    async fn columns(&mut self, count: u64) -> Result<Vec<Column>> {
+        let mut columns = Vec::new();
+        for _ in 0..count {
+            columns.push(ParseBuf(self.packets.next().await?).parse(()).map_err(|_| garbled())?);
+        }
+        if count > 0 && !is_end(self.packets.next().await?) { Err(garbled()) } else { Ok(columns) }
+    }
+
+    fn note_ending(&mut self, (affected_rows, status, warnings): (u64, u16, u16)) {
+        (self.affected_rows, self.warnings) = (affected_rows, warnings);
+        self.has_more_results = status & StatusFlags::SERVER_MORE_RESULTS_EXISTS.bits() != 0;
+    }
+
+    /// The columns of the rows that follow. None: the statement has ended. Only `file` is ever sent as a local file.
+    async fn result(&mut self, mut file: Option<(&[u8], usize)>) -> Result<Vec<Column>> {
+        loop {
+            let packet = self.packets.next().await?;
+            match packet.split_first().ok_or_else(garbled)? {
+                (0, rest) => {
+                    let mut rest = Bytes(rest);
+                    let mut ending = || Some((rest.length()?, rest.length().and(rest.short())?, rest.short()?));
+                    let ending = ending().ok_or_else(garbled)?;
+                    self.note_ending(ending);
+                    return Ok(Vec::new());
+                }
+                (0xfb, _) => {
+                    let refused = || tranche_common::Error::invalid("a job's SQL cannot load a file from the worker");
+                    let (file, max_packet) = file.take().ok_or_else(refused)?;
+                    for chunk in file.chunks(FILE_PACKET_BYTES.min(max_packet / 2)).chain([&[][..]]) {
+                        self.packets.send(&[], chunk).await?;
+                    }
+                }
+                _ => {
+                    let count = Bytes(packet).length().ok_or_else(garbled)?;
+                    return self.columns(count).await;
+                }
+            }
+        }
+    }
+
+    /// The next row of the result, which stays in place until the next call. `None`: the result has ended.
+    #[inline]
+    pub async fn row(&mut self) -> Result<Option<&[u8]>> {
+        let packet = self.packets.next().await?;
+        if !is_end(packet) {
+            return Ok(Some(self.packets.last()));
+        }
+        let mut rest = Bytes(&packet[1..]);
+        let (warnings, status) = rest.short().zip(rest.short()).ok_or_else(garbled)?;
+        self.note_ending((0, status, warnings));
+        Ok(None)
+    }
+
+    /// Gives the rows of the first result that has columns, and passes over the others.
+    async fn run(&mut self, sql: &str, file: Option<(&[u8], usize)>) -> Result<Vec<Row>> {
+        self.packets.command(Command::COM_QUERY, sql.as_bytes()).await?;
+        let mut first = None;
+        loop {
+            let (count, mut rows) = (self.result(file).await?.len(), Vec::new());
+            while count > 0
+                && let Some(row) = self.row().await?
+            {
+                rows.extend(first.is_none().then(|| row::texts(row, count).map(Row).ok_or_else(garbled)).transpose()?);
+            }
+            first = first.or((count > 0).then_some(rows));
+            if !self.has_more_results {
+                return Ok(first.unwrap_or_default());
+            }
+        }
+    }
+
+    pub async fn query(&mut self, sql: &str) -> Result<Vec<Row>> {
+        self.run(sql, None).await
+    }
+
+    /// Runs a `LOAD DATA LOCAL`, whatever file it names, with these bytes.
+    pub async fn load(&mut self, sql: &str, file: &[u8], max_packet: usize) -> Result<()> {
+        self.run(sql, Some((file, max_packet))).await.map(drop)
+    }
+
+    async fn prepare(&mut self, sql: &str) -> Result<(u32, Vec<Column>)> {
+        if self.statements.len() >= KEPT_STATEMENTS {
+            for statement in std::mem::take(&mut self.statements).into_values() {
+                self.close(statement).await?;
+            }
+        }
+        self.packets.command(Command::COM_STMT_PREPARE, sql.as_bytes()).await?;
+        let mut answer = Bytes(self.packets.next().await?);
+        let mut counts = || Some((answer.take::<1>().and(answer.take())?, answer.short()?, answer.short()?));
+        let (statement, columns, parameters) = counts().ok_or_else(garbled)?;
+        self.columns(parameters.into()).await?;
+        Ok((u32::from_le_bytes(statement), self.columns(columns.into()).await?))
+    }
+
+    async fn close(&mut self, statement: u32) -> Result<()> {
+        self.packets.command(Command::COM_STMT_CLOSE, &statement.to_le_bytes()).await
+    }
+
+    /// The columns that a statement would give. It checks names and rights, and runs nothing.
+    pub async fn describe(&mut self, sql: &str) -> Result<Vec<Column>> {
+        let (statement, columns) = self.prepare(sql).await?;
+        self.close(statement).await.map(|()| columns)
+    }
+
+    /// Starts one prepared statement. If it has columns, [`Self::row`] must be called until it gives no more.
+    pub async fn start(&mut self, sql: &str, parameters: &[Option<KeyPart>]) -> Result<Vec<Column>> {
+        let statement = match self.statements.get(sql) {
+            Some(statement) => *statement,
+            None => self.prepare(sql).await?.0,
+        };
+        self.statements.insert(sql.to_owned(), statement);
+        self.packets.command(Command::COM_STMT_EXECUTE, &execution(statement, parameters)).await?;
+        self.result(None).await
+    }
+
+    /// All rows of a prepared statement, each value as `convert` makes it.
+    pub async fn fetch<T>(
+        &mut self,
+        sql: &str,
+        parameters: &[Option<KeyPart>],
+        convert: impl Fn(Cell) -> T,
+    ) -> Result<(Vec<Column>, Vec<Vec<T>>)> {
+        let (columns, mut rows) = (self.start(sql, parameters).await?, Vec::new());
+        let layouts: Vec<_> = columns.iter().map(Layout::of).collect();
+        while !columns.is_empty()
+            && let Some(row) = self.row().await?
+        {
+            rows.push(Cells::all(row, &layouts).ok_or_else(garbled)?.into_iter().map(&convert).collect());
+        }
+        Ok((columns, rows))
+    }
+}

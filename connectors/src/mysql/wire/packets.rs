@@ -1,0 +1,161 @@
+//! Cuts a stream into the protocol's packets.
+
+use std::io;
+use std::ops::Range;
+
+use futures::FutureExt;
+use mysql_common::constants::{Command, MAX_PAYLOAD_LEN};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tranche_common::{Error, Result};
+
+use crate::mysql::connect::refused;
+
+const READ_BYTES: usize = 256 << 10;
+/// No server sends a larger row.
+const LARGEST_PACKET: usize = 1 << 30;
+
+pub trait Io: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Io for T {}
+
+pub fn garbled() -> Error {
+    Error::failed("the server's answer is not in MySQL's protocol")
+}
+
+pub fn broken(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::InvalidData => super::tls::failed(error),
+        _ => Error::passing(error.to_string()),
+    }
+}
+
+pub struct Packets {
+    pub stream: Box<dyn Io>,
+    buffer: Vec<u8>,
+    /// The last packet's place in the buffer. What follows it is still to be taken.
+    last: Range<usize>,
+    sequence: u8,
+}
+
+impl Packets {
+    pub fn new(stream: Box<dyn Io>) -> Self {
+        Self { stream, buffer: Vec::new(), last: 0..0, sequence: 0 }
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.last.end == self.buffer.len()
+    }
+
+    /// The length that the header at this place gives, if the header is there.
+    #[inline(always)]
+    fn length_at(&self, start: usize) -> Option<usize> {
+        let &[low, middle, high, _] = self.buffer.get(start..)?.first_chunk()?;
+        Some(u32::from_le_bytes([low, middle, high, 0]) as usize)
+    }
+
+    async fn fill(&mut self, wanted: usize) -> Result<()> {
+        while self.buffer.len() < wanted {
+            self.buffer.reserve((wanted - self.buffer.len()).max(READ_BYTES / 2));
+            if self.stream.read_buf(&mut self.buffer).await.map_err(broken)? == 0 {
+                return Err(Error::passing("the connection was closed"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for the next packet. One that came in parts is joined.
+    async fn gather(&mut self) -> Result<()> {
+        self.buffer.drain(..self.last.end);
+        if self.buffer.capacity() > 64 * READ_BYTES {
+            self.buffer.shrink_to(READ_BYTES);
+        }
+        self.last = 0..0;
+        loop {
+            let header = self.last.end;
+            self.fill(header + 4).await?;
+            let length =
+                self.length_at(header).filter(|length| header + length <= LARGEST_PACKET).ok_or_else(garbled)?;
+            self.sequence = self.buffer[header + 3].wrapping_add(1);
+            self.buffer.drain(header..header + 4);
+            self.fill(header + length).await?;
+            self.last.end += length;
+            if length < MAX_PAYLOAD_LEN {
+                return Ok(());
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn last(&self) -> &[u8] {
+        &self.buffer[self.last.clone()]
+    }
+
+    /// An error packet becomes the error.
+    #[inline]
+    pub async fn next(&mut self) -> Result<&[u8]> {
+        let start = self.last.end + 4;
+        match self
+            .length_at(start - 4)
+            .filter(|length| *length < MAX_PAYLOAD_LEN && start + length <= self.buffer.len())
+        {
+            Some(length) => {
+                (self.last, self.sequence) = (start..start + length, self.buffer[start - 1].wrapping_add(1))
+            }
+            None => self.gather().await?,
+        }
+        let [0xff, low, high, rest @ ..] = self.last() else { return Ok(self.last()) };
+        let (state, message) = rest.strip_prefix(b"#").and_then(|rest| rest.split_at_checked(5)).unwrap_or((b"", rest));
+        Err(refused(
+            u16::from_le_bytes([*low, *high]),
+            &String::from_utf8_lossy(state),
+            &String::from_utf8_lossy(message),
+        ))
+    }
+
+    pub async fn send(&mut self, start: &[u8], rest: &[u8]) -> Result<()> {
+        let (mut start, mut rest) = (start, rest);
+        loop {
+            let (part, later) = rest.split_at(rest.len().min(MAX_PAYLOAD_LEN - start.len()));
+            let length = start.len() + part.len();
+            let header = (length as u32 | u32::from(self.sequence) << 24).to_le_bytes();
+            self.stream.write_all(&[&header, start, part].concat()).await.map_err(broken)?;
+            (start, rest, self.sequence) = (&[], later, self.sequence.wrapping_add(1));
+            if length < MAX_PAYLOAD_LEN {
+                return self.stream.flush().await.map_err(broken);
+            }
+        }
+    }
+
+    pub async fn command(&mut self, command: Command, body: &[u8]) -> Result<()> {
+        self.sequence = 0;
+        self.send(&[command as u8], body).await
+    }
+
+    /// Keeps the server from logging an aborted connection.
+    pub fn say_goodbye(&mut self) {
+        self.command(Command::COM_QUIT, &[]).now_or_never();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn packets_of_every_size_arrive_whole_however_the_stream_is_cut() {
+        let sizes = [0, 1, 300, MAX_PAYLOAD_LEN - 1, MAX_PAYLOAD_LEN, 7, MAX_PAYLOAD_LEN + 1, 2];
+        let (near, far) = tokio::io::duplex(100_003);
+        let (mut sender, mut receiver) = (Packets::new(Box::new(near)), Packets::new(Box::new(far)));
+        let send = async move {
+            for (index, size) in sizes.into_iter().enumerate() {
+                sender.send(&[], &vec![index as u8; size]).await.unwrap();
+            }
+        };
+        let receive = async {
+            for (index, size) in sizes.into_iter().enumerate() {
+                assert!(receiver.next().await.unwrap() == vec![index as u8; size]);
+            }
+            assert_eq!(receiver.next().await, Err(Error::passing("the connection was closed")));
+        };
+        tokio::join!(send, receive);
+    }
+}
