@@ -3,7 +3,7 @@ FROM rust:1.95-bookworm AS build
 RUN apt-get update && apt-get install -y --no-install-recommends protobuf-compiler
 WORKDIR /source
 COPY . .
-RUN cargo build --release --locked --features etcd
+RUN cargo build --release --locked --features etcd,hdfs
 
 FROM debian:bookworm-slim
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates openssh-client \

@@ -50,7 +50,12 @@ fn a_source_gives_each_row_once_by_cuts_and_by_cursors(server: Server) {
         assert!(cuts.len() > 1 && cuts.last().unwrap().high.is_none());
         let (mut low, mut found) = (None, Vec::new());
         for cut in cuts {
-            let bounds = Bounds { low: std::mem::replace(&mut low, cut.high.clone()), high: cut.high, nulls: false };
+            let bounds = Bounds {
+                low: std::mem::replace(&mut low, cut.high.clone()),
+                high: cut.high,
+                nulls: false,
+                pieces: Vec::new(),
+            };
             found.extend(ids(&read(source, &table, bounds, u64::MAX).await.0));
         }
         assert_eq!(found, all);

@@ -189,9 +189,9 @@ pub struct Start {
 #[derive(Args)]
 #[group(skip)]
 pub struct Copy {
-    /// A database's URL, or a connection's name
+    /// A URL, a file, a folder, or a connection's name
     source: String,
-    /// A database's URL, a folder, or a connection's name
+    /// A URL, a folder, or a connection's name
     sink: String,
     /// A table, a view or a pattern. Can be repeated [default: every table]
     #[arg(long, value_name = "NAME")]
@@ -223,10 +223,10 @@ pub struct Copy {
     /// The most rows in one query [default: by the row width]
     #[arg(long, value_name = "N")]
     batch_rows: Option<u64>,
-    /// The format of written files: parquet
+    /// The format of written files: parquet, csv, jsonl or avro
     #[arg(long, value_name = "FORMAT")]
     write_as: Option<String>,
-    /// snappy, zstd, gzip, lz4 or none [default: snappy]
+    /// snappy, zstd, gzip, lz4, bzip2 or none [default: snappy, and none for text]
     #[arg(long)]
     compression: Option<String>,
     /// count, content or none [default: count]

@@ -87,7 +87,7 @@ pub fn settle(mut job: Job, is_remote: bool) -> Result<Job> {
             "`placement` picks a cluster's workers. Name one with `--coordinator`, or leave it out",
         ));
     }
-    for (key, end) in [("source", &mut job.source), ("sink", &mut job.sink)] {
+    for (key, end) in [("source", &mut job.source), ("sink", &mut job.sink), ("staging", &mut job.staging)] {
         if !job.connections.contains_key(end) {
             job.connections.extend(users_connection(end)?.map(|connection| (end.clone(), connection)));
         }

@@ -28,7 +28,9 @@ pub struct Address {
 impl Address {
     pub fn of(connection: &Connection) -> Result<Self> {
         let (ssh, is_capped) = (connection.ssh.clone(), connection.max_connections.is_some());
-        Ok(Self { ssh, is_capped, ..Self::parse(&connection.url)? })
+        let mut address = Self { ssh, is_capped, ..Self::parse(&connection.url)? };
+        address.options.extend(connection.options.clone());
+        Ok(address)
     }
 
     pub fn parse(text: &str) -> Result<Self> {
@@ -112,11 +114,18 @@ impl Address {
             "mariadb" => "mysql",
             other => other,
         };
-        let mut place = Self { scheme: scheme.to_owned(), user: None, ..self.clone() };
+        // Before the `@` of an `abfss` URL stands the container.
+        let mut place =
+            Self { scheme: scheme.to_owned(), user: self.user.clone().filter(|_| scheme == "abfss"), ..self.clone() };
         let usual_port =
             [("postgres", 5432), ("mysql", 3306)].into_iter().find(|(name, _)| *name == scheme).map(|(_, port)| port);
         place.hosts.iter_mut().for_each(|(_, port)| _ = port.take_if(|port| Some(*port) == usual_port));
-        place.options.retain(|(key, _)| ["host", "hostaddr", "port", "dbname", "socket", "options"].contains(&&**key));
+        let names_store = |key: &str| {
+            ["endpoint", "accountname"].iter().any(|word| key.to_lowercase().replace('_', "").ends_with(word))
+        };
+        place.options.retain(|(key, _)| {
+            names_store(key) || ["host", "hostaddr", "port", "dbname", "socket", "options"].contains(&&**key)
+        });
         place.to_string()
     }
 }
@@ -148,7 +157,10 @@ impl fmt::Display for Address {
             port.map_or(Ok(()), |port| write!(f, ":{port}"))?;
         }
         write!(f, "/{}", self.path.split('/').map(encode).collect::<Vec<_>>().join("/"))?;
-        let is_secret = |key: &str| ["pass", "pwd", "secret", "token", "sig"].iter().any(|word| key.contains(word));
+        let is_secret = |key: &str| {
+            ["pass", "pwd", "secret", "token", "sig", "sas"].iter().any(|word| key.contains(word))
+                || key.contains("key") && !key.starts_with("ssl")
+        };
         let shown = self.options.iter().filter(|(key, _)| !is_secret(&key.to_lowercase()));
         for (index, (key, value)) in shown.enumerate() {
             write!(f, "{}{}={}", if index == 0 { '?' } else { '&' }, encode(key), encode(value))?;

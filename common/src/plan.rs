@@ -2,7 +2,7 @@
 
 use arrow_schema::{Schema, SchemaRef};
 use serde::{Deserialize, Serialize};
-use tranche_proto::{InvalidDates, Mode, Settings, Table, Verify};
+use tranche_proto::{FileSet, InvalidDates, Mode, Settings, Table, Verify};
 
 use crate::batch::{Lane, Origin};
 use crate::job::ModeExt;
@@ -24,6 +24,8 @@ pub struct TableSpec {
     /// Its own `settings` are empty.
     pub entry: Table,
     pub settings: Settings,
+    /// It is an entry of `files`, whose rows are the files' bytes.
+    pub files: Option<FileSet>,
 }
 
 impl TableSpec {
@@ -43,7 +45,22 @@ impl TableSpec {
     }
 
     pub fn compares_content(&self) -> bool {
-        self.settings.verify() == Verify::Content
+        self.settings.verify() == Verify::Content && self.files.is_none()
+    }
+
+    pub fn is_single_file(&self) -> bool {
+        self.settings.write_as.as_ref().is_some_and(|keys| keys.single_file())
+    }
+
+    pub fn partition_by(&self) -> &[String] {
+        let inside = self.settings.write_as.as_ref().map(|keys| &keys.partition_by).filter(|names| !names.is_empty());
+        inside.unwrap_or(&self.settings.partition_by)
+    }
+
+    /// Of an entry of `files`, the files that these rows end.
+    pub fn count(&self, rows: &arrow_array::RecordBatch) -> u64 {
+        let unfinished = rows.columns().last().filter(|_| self.files.is_some()).map_or(0, |sizes| sizes.null_count());
+        (rows.num_rows() - unfinished) as u64
     }
 
     pub fn skippable_rows(&self) -> u64 {

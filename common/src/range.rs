@@ -28,6 +28,29 @@ pub struct Bounds {
     pub high: Option<Key>,
     /// The range is among the rows with NULL in a split column.
     pub nulls: bool,
+    /// Of a table that is made of files: the range's own, which stand in for its keys.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pieces: Vec<Piece>,
+}
+
+/// A file as it was listed, or some row groups of it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Piece {
+    pub path: String,
+    pub bytes: u64,
+    /// Microseconds since 1970.
+    pub modified: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// The first, and the one after the last.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub groups: Option<(usize, usize)>,
+    /// An estimate.
+    pub rows: u64,
+    /// The path that a pending file will have.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shown_as: Option<String>,
 }
 
 /// A part of a range that was cut.
@@ -83,6 +106,9 @@ impl fmt::Display for KeyPart {
 
 impl fmt::Display for Bounds {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let (Some(first), Some(last)) = (self.pieces.first(), self.pieces.last()) {
+            return write!(f, "[{}, {}]", first.path, last.path);
+        }
         let show = |key: &Key| key.iter().map(KeyPart::to_string).collect::<Vec<_>>().join("/");
         let (low, high) = (self.low.as_ref().map(show), self.high.as_ref().map(show));
         let nulls = if self.nulls { "NULL " } else { "" };

@@ -5,10 +5,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::batch::{Batcher, Lane};
 use crate::plan::TableSpec;
-use crate::range::{Bounds, Cut, Ending};
+use crate::range::{Bounds, Cut, Ending, Piece};
 use crate::schema::{Definition, TableName};
 use crate::watermark::Watermark;
 use crate::{Error, Result};
+
+/// A column that a table of files has only for `addColumns` to copy.
+pub const FILE_PATH_COLUMN: &str = "_tranche_file";
 
 /// A source never writes, and takes no lock that a writer would wait for unless a snapshot is demanded.
 #[async_trait]
@@ -120,7 +123,7 @@ pub struct SourceTable {
     /// What follows `FROM`.
     pub relation: String,
     pub filter: Option<String>,
-    /// A view or a query, which has no index to page by.
+    /// A view or a query, which has no index to page by. Of files: their bytes are its rows.
     pub derived: bool,
     pub access: Access,
     pub rows: u64,
@@ -131,6 +134,8 @@ pub struct SourceTable {
     pub marks: Vec<String>,
     pub warnings: Vec<String>,
     pub delta: Option<Delta>,
+    /// Its files, if it is made of those. They are dealt out to its ranges, which are never cut.
+    pub pieces: Vec<Piece>,
 }
 
 /// What follows from narrowing a table by its watermark.

@@ -20,6 +20,7 @@ use crate::watermark::Watermark;
 pub struct Task {
     pub source: Option<Connection>,
     pub sink: Option<Connection>,
+    pub staging: Option<Connection>,
     pub step: Step,
     /// The run whose connections it uses, if its lease is not that run's.
     pub for_run: Option<String>,
@@ -32,6 +33,7 @@ impl Task {
         Self {
             source: reads.then(|| job.connection(&job.source)),
             sink: writes.then(|| job.connection(&job.sink)),
+            staging: (!job.staging.is_empty()).then(|| job.connection(&job.staging)),
             step,
             for_run: None,
         }

@@ -19,6 +19,10 @@ pub struct Watermark {
     pub passed: Option<String>,
     /// A run has been published, which took the rows with NULL.
     pub has_started: bool,
+    /// Of files: a digest of each one that was taken, one after the other.
+    pub files: String,
+    /// How often that list was stored.
+    pub generation: u64,
 }
 
 /// What a column's values count. Each is a whole number of these, so that none is ever rounded.
@@ -127,7 +131,10 @@ mod tests {
 
     fn floor(scale: Scale, passed: Option<&str>, lookback: &str, start: &str) -> String {
         let keys = Incremental { column: String::new(), lookback: lookback.into(), start: start.into() };
-        match scale.floor(&keys, &Watermark { passed: passed.map(str::to_owned), has_started: true }).unwrap() {
+        match scale
+            .floor(&keys, &Watermark { passed: passed.map(str::to_owned), has_started: true, ..Watermark::default() })
+            .unwrap()
+        {
             Some(Floor { value, is_inclusive }) => {
                 format!("{} {}", if is_inclusive { ">=" } else { ">" }, scale.show(value))
             }

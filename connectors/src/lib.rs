@@ -1,14 +1,18 @@
 //! The stores that Tranche reads and writes. Each is a folder here and a line in [`store`].
 
 mod files;
+mod formats;
 mod mysql;
 mod postgres;
 mod sql;
 mod sqlite;
+mod storage;
+mod tls;
 mod tunnel;
 
 use std::sync::Arc;
 
+pub use files::Mailbox;
 use sql::state::SqlState;
 use tranche_common::address::Address;
 use tranche_common::sink::Sink;
@@ -36,10 +40,12 @@ pub fn store(address: Address) -> Result<Store> {
         "postgres" | "postgresql" => sql::store::<postgres::Postgres>(address),
         "mysql" | "mariadb" => sql::store::<mysql::MySql>(address),
         "sqlite" => sql::store::<sqlite::Sqlite>(address),
-        "file" => files::store(address),
+        scheme if storage::SCHEMES.contains(&scheme) => files::store(address)?,
         other => {
             let error = Error::invalid(format!("this version of Tranche cannot open `{other}://`"));
-            return Err(error.advise("It opens postgres://, mysql://, mariadb://, sqlite:// and local folders"));
+            return Err(
+                error.advise(format!("It opens postgres, mysql, mariadb, sqlite, {}", storage::SCHEMES.join(", ")))
+            );
         }
     })
 }

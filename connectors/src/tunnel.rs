@@ -13,7 +13,7 @@ use tranche_proto::Ssh;
 /// Starts the message of a fault of `ssh` itself.
 pub const FAILED: &str = "ssh failed";
 const OPTIONS: [&str; 6] = [
-    "BatchMode=yes",
+    "NumberOfPasswordPrompts=1",
     "StrictHostKeyChecking=yes",
     "ServerAliveInterval=5",
     "ServerAliveCountMax=3",
@@ -46,9 +46,14 @@ impl Listener {
     }
 }
 
-/// The socket itself becomes `ssh`'s input and output, so `ssh` ends with the connection.
-fn spawn(ssh: &Ssh, (host, port): (&str, u16), socket: OwnedFd) -> io::Result<Child> {
+/// The command up to its destination.
+pub fn ssh(ssh: &Ssh, has_password: bool) -> Command {
     let mut command = Command::new("ssh");
+    // In a group of its own, Ctrl-C does not cut the connection before the run has paused.
+    command
+        .process_group(0)
+        .stderr(Stdio::piped())
+        .args(["-o", if has_password { "BatchMode=no" } else { "BatchMode=yes" }]);
     command.args(OPTIONS.iter().flat_map(|option| ["-o", option]));
     if !ssh.identity_file.is_empty() {
         command.args(["-o", "IdentitiesOnly=yes", "-i", &ssh.identity_file]);
@@ -56,12 +61,17 @@ fn spawn(ssh: &Ssh, (host, port): (&str, u16), socket: OwnedFd) -> io::Result<Ch
     if !ssh.known_hosts.is_empty() {
         command.args(["-o", &format!("UserKnownHostsFile=\"{}\"", ssh.known_hosts)]);
     }
-    command.args(["-W", &format!("[{host}]:{port}"), "--", &format!("ssh://{}", ssh.host)]);
-    // In a group of its own, Ctrl-C does not cut the connection before the run has paused.
-    command.process_group(0).stdin(socket.try_clone()?).stdout(socket).stderr(Stdio::piped()).spawn()
+    command
 }
 
-async fn complaint(child: Child) -> Option<Error> {
+/// The socket itself becomes `ssh`'s input and output, so `ssh` ends with the connection.
+fn spawn(bastion: &Ssh, (host, port): (&str, u16), socket: OwnedFd) -> io::Result<Child> {
+    let mut command = ssh(bastion, false);
+    command.args(["-W", &format!("[{host}]:{port}"), "--", &format!("ssh://{}", bastion.host)]);
+    command.stdin(socket.try_clone()?).stdout(socket).spawn()
+}
+
+pub async fn complaint(child: Child) -> Option<Error> {
     let output = tokio::time::timeout(Duration::from_secs(1), child.wait_with_output()).await.ok()?.ok()?;
     let said = String::from_utf8_lossy(&output.stderr);
     let lines: Vec<_> = said.lines().map(str::trim).collect();

@@ -34,8 +34,8 @@ impl Seal {
     /// `owner` is bound in, so that sealed ends cannot be moved to another record.
     pub(crate) fn close(&self, owner: &str, job: &Job) -> Result<String> {
         let mut connections = job.connections.clone();
-        connections.retain(|name, _| [&job.source, &job.sink].contains(&name));
-        let mut bytes = serde_json::to_vec(&(&job.source, &job.sink, connections))?;
+        connections.retain(|name, _| [&job.source, &job.sink, &job.staging].contains(&name));
+        let mut bytes = serde_json::to_vec(&(&job.source, &job.sink, &job.staging, connections))?;
         let nonce: [u8; NONCE_LEN] = generate(&SystemRandom::new()).map_err(broken)?.expose();
         self.0
             .seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(owner), &mut bytes)
@@ -48,8 +48,8 @@ impl Seal {
         let mut bytes = hex::decode(sealed).ok()?;
         let (nonce, rest) = bytes.split_first_chunk_mut::<NONCE_LEN>()?;
         let text = self.0.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(owner), rest).ok()?;
-        let (source, sink, connections) = serde_json::from_slice(text).ok()?;
-        Some(Job { source, sink, connections, ..redacted.clone() })
+        let (source, sink, staging, connections) = serde_json::from_slice(text).ok()?;
+        Some(Job { source, sink, staging, connections, ..redacted.clone() })
     }
 
     /// A standby with another key is refused when it starts, and not when it is needed.

@@ -14,6 +14,8 @@ use crate::errands::Errands;
 use crate::planning::{is_called, survey};
 use crate::records::{Phase, keys};
 
+const PAGE_BYTES: usize = 512 << 10;
+
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 struct Subject {
@@ -53,13 +55,35 @@ fn key(job: &Job, spec: &TableSpec) -> String {
     keys::watermark(&digest(&owner.to_string()), &digest(&spec.to.to_string()))
 }
 
-pub fn save(job: &Job, spec: &TableSpec, watermark: Watermark) -> Write {
-    Write::json(key(job, spec), &Record { subject: Subject::of(job, spec), watermark })
+/// Two places take turns, so that the list in force is never written over.
+fn pages(key: &str, watermark: &Watermark) -> String {
+    format!("{key}/{}/", watermark.generation % 2)
+}
+
+/// The last write switches on those before it, which hold the list of files.
+pub fn save(job: &Job, spec: &TableSpec, mut watermark: Watermark) -> Vec<Write> {
+    let (key, files) = (key(job, spec), std::mem::take(&mut watermark.files));
+    let prefix = pages(&key, &watermark);
+    let pages = files
+        .as_bytes()
+        .chunks(PAGE_BYTES)
+        .enumerate()
+        .map(|(page, text)| Write::Put(format!("{prefix}{page:04}"), text.into()));
+    let stale = (watermark.generation > 0).then(|| Write::DeletePrefix(prefix.clone()));
+    stale
+        .into_iter()
+        .chain(pages)
+        .chain([Write::json(key, &Record { subject: Subject::of(job, spec), watermark })])
+        .collect()
 }
 
 /// Refuses one that was kept for other rows.
 pub async fn load(store: &(dyn Store + 'static), job: &Job, spec: &TableSpec) -> Result<Option<Watermark>> {
-    let Some(Record { subject: old, watermark }) = store.read(&key(job, spec)).await? else { return Ok(None) };
+    let Some(Record { subject: old, mut watermark }) = store.read(&key(job, spec)).await? else { return Ok(None) };
+    if watermark.generation > 0 {
+        let pages = store.scan(&pages(&key(job, spec), &watermark)).await?;
+        watermark.files = pages.iter().map(|(_, page)| String::from_utf8_lossy(page)).collect();
+    }
     let new = Subject::of(job, spec);
     let parts = [
         ("source", old.source, new.source),
@@ -123,7 +147,7 @@ impl Coordinator {
                     .advise(format!("Finish it first, or drop it with `tranche cancel {id}`")));
             }
         }
-        let watermark = Watermark { has_started: value.is_some(), passed: value };
+        let watermark = Watermark { has_started: value.is_some(), passed: value, ..Watermark::default() };
         // Only the source knows which values the column takes.
         let trials = specs.iter().filter(|_| watermark.has_started).map(|spec| Step::Inspect {
             spec: spec.clone().into(),
@@ -133,7 +157,7 @@ impl Coordinator {
         for (spec, answer) in specs.iter().zip(errands.all(trials.collect()).await) {
             answer.map_err(|error| error.context(&spec.from_label))?;
         }
-        self.store.apply(specs.iter().map(|spec| vec![save(&job, spec, watermark.clone())]).collect()).await?;
+        self.store.apply(specs.iter().map(|spec| save(&job, spec, watermark.clone())).collect()).await?;
         self.shown(&job, &specs).await
     }
 }

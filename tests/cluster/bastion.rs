@@ -1,31 +1,14 @@
 //! Databases behind an OpenSSH server.
 
-use std::path::Path;
 use std::process::Command;
 
 use super::{keyless, paced};
-use crate::rig::{Process, Server, certificate, free_port, wait_for_port, words};
-
-fn sshd(folder: &Path, port: u16) -> Process {
-    let folder = folder.display();
-    let line = format!(
-        "-D -e -f /dev/null -h {folder}/host -o ListenAddress=127.0.0.1:{port} -o AuthorizedKeysFile={folder}/id.pub \
-         -o StrictModes=no -o PidFile=none -o PasswordAuthentication=no -o KbdInteractiveAuthentication=no"
-    );
-    let server = Process::of(Command::new("/usr/sbin/sshd").args(words(&line)));
-    wait_for_port(port);
-    server
-}
+use crate::rig::{Server, certificate, free_port, sshd};
 
 on!(a_bastion_is_checked_and_reconnected_to: Postgres15, MariaDb);
 fn a_bastion_is_checked_and_reconnected_to(server: Server) {
     let rig = keyless(server, Server::Files, 3000);
     let (folder, port) = (rig.folder.path(), free_port());
-    for key in ["host", "id"] {
-        let made =
-            Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f", key]).current_dir(folder).status();
-        assert!(made.unwrap().success());
-    }
     let trust = |key: &str| {
         let key = std::fs::read_to_string(folder.join(key)).unwrap();
         std::fs::write(folder.join("known hosts"), format!("[127.0.0.1]:{port} {key}")).unwrap();

@@ -3,6 +3,7 @@
 mod cluster;
 mod end;
 mod process;
+mod store;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 pub use cluster::{Cluster, Etcd, free_port, joined, wait_for_port, words};
 pub use end::{End, Server, block_on};
 pub use process::{Ended, Process};
+pub use store::{Kind, Store, python, sshd};
 use tempfile::TempDir;
 
 /// Only a hang takes this long.
@@ -51,6 +53,16 @@ impl Rig {
         self
     }
 
+    /// Writes files into a source that is a folder.
+    pub fn put(&self, files: &[(&str, &str)]) -> &Self {
+        for (name, text) in files {
+            let path = self.source.folder.path().join(name);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
+        }
+        self
+    }
+
     pub fn start_with(&self, arguments: &[&str], environment: &[(&str, &str)]) -> Process {
         Process::start(self.folder.path(), arguments, environment)
     }
@@ -86,6 +98,17 @@ impl Rig {
         assert_same(&self.sink.table(table), &self.source.table(table));
         assert_eq!(self.sink.leftovers(), [""; 0]);
     }
+}
+
+/// Every file below a folder, with its bytes.
+pub fn tree(folder: &std::path::Path) -> std::collections::BTreeMap<String, Vec<u8>> {
+    let entries = folder.read_dir().into_iter().flatten().map(|entry| entry.unwrap().path()).flat_map(|path| {
+        let name = path.file_name().unwrap().to_str().unwrap().to_owned();
+        let below =
+            tree(&path).into_iter().map(|(below, bytes)| (format!("{name}/{below}"), bytes)).collect::<Vec<_>>();
+        below.into_iter().chain(std::fs::read(&path).ok().map(|bytes| (name, bytes)))
+    });
+    entries.collect()
 }
 
 /// Shows the first difference alone.

@@ -6,6 +6,7 @@ use arrow_array::{BooleanArray, RecordBatch};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 use tranche_common::batch::{Batch, Batcher};
+use tranche_common::plan::TablePlan;
 use tranche_common::range::{Bounds, Ending, Progress};
 use tranche_common::sink::{Attempt, Sink, Writer};
 use tranche_common::source::{Read, Source};
@@ -25,7 +26,7 @@ struct Copy {
     bad_rows: BadRows,
     /// The leading lanes, which the sink takes.
     columns: Vec<usize>,
-    counts_rows: bool,
+    plan: Arc<TablePlan>,
 }
 
 /// `read` ends with `None` where a worker that drains has cut it short.
@@ -41,7 +42,7 @@ pub async fn copy<F: Future<Output = Result<Option<Ending>>> + Send + 'static>(
     link.report(&Report::Alive).await?;
     let (bad_rows, plan) = (BadRows::open(&task, &progress).await?, &task.plan);
     let columns = (0..plan.target.columns.len()).collect();
-    let mut copy = Copy { link, writer, progress, bad_rows, columns, counts_rows: plan.spec().counts_rows() };
+    let mut copy = Copy { link, writer, progress, bad_rows, columns, plan: plan.clone() };
     if copy.progress.end.is_some() {
         return copy.acknowledge().await;
     }
@@ -100,11 +101,11 @@ pub async fn read(
 
 impl Copy {
     async fn take(&mut self, batch: Batch) -> Result<()> {
-        let count = batch.rows.num_rows();
-        self.link.pace(count as u64, batch.bytes).await?;
+        let count = self.plan.spec().count(&batch.rows);
+        self.link.pace(count, batch.bytes).await?;
         let mut rows = batch.rows.clone();
         if !batch.misfits.is_empty() {
-            let mut is_good = vec![true; count];
+            let mut is_good = vec![true; rows.num_rows()];
             for misfits in batch.misfits.chunk_by(|one, next| one.row == next.row) {
                 self.bad_rows.misfit(&batch.rows, misfits).await?;
                 is_good[misfits[0].row] = false;
@@ -113,7 +114,7 @@ impl Copy {
         }
         self.write(rows).await?;
         let progress = &mut self.progress;
-        progress.read += count as u64;
+        progress.read += count;
         progress.fingerprint = progress.fingerprint.wrapping_add(batch.fingerprint);
         progress.cursor = batch.cursor;
         Ok(())
@@ -128,7 +129,7 @@ impl Copy {
                 continue;
             }
             match self.writer.write(rows.project(&self.columns)?).await {
-                Ok(taken) if self.counts_rows && taken != count as u64 => {
+                Ok(taken) if self.plan.spec().counts_rows() && taken != self.plan.spec().count(&rows) => {
                     let error = Error::failed(format!("the sink took {taken} of {count} rows"));
                     return Err(error.advise("If its triggers are meant to do that, set `verify: none`"));
                 }

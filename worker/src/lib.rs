@@ -8,6 +8,7 @@ mod reach;
 mod relay;
 mod scan;
 mod shift;
+mod staging;
 mod stores;
 mod tasks;
 

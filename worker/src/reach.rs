@@ -14,7 +14,9 @@ use tranche_proto::{Connection, Job, OwnConnection};
 
 /// Holds a random id, by which the coordinator tells whether two workers see one folder.
 const MARKER: &str = ".tranche-root";
-const PATH_OPTIONS: [&str; 6] = ["sslrootcert", "sslca", "sslcert", "sslkey", "socket", "passfile"];
+/// How the names of the options that hold a path end.
+const PATH_OPTIONS: [&str; 10] =
+    ["rootcert", "ca", "sslcert", "sslkey", "socket", "file", "path", "knownhosts", "serviceaccount", "credentials"];
 
 struct Root {
     given: PathBuf,
@@ -133,7 +135,9 @@ impl Reach {
         }
         let address = Address::of(given)?;
         let options = address.options.iter().map(|(key, value)| (key.to_lowercase().replace(['-', '_'], ""), value));
-        let files = options.filter(|(key, _)| PATH_OPTIONS.contains(&&**key)).map(|(_, value)| value.as_str());
+        let files = options
+            .filter(|(key, _)| PATH_OPTIONS.iter().any(|ending| key.ends_with(ending)))
+            .map(|(_, value)| value.as_str());
         let keys =
             given.ssh.iter().flat_map(|ssh| [&*ssh.identity_file, &*ssh.known_hosts]).filter(|path| !path.is_empty());
         let hosts = || address.hosts.iter().map(|(host, _)| address.option("host").unwrap_or(host));
@@ -146,8 +150,8 @@ impl Reach {
         Ok(address)
     }
 
-    /// The task's source and sink, if it touches nothing outside the roots.
-    pub(crate) fn admit(&self, task: &Task) -> Result<[Option<Address>; 2]> {
+    /// The task's source, sink and staging, if it touches nothing outside the roots.
+    pub(crate) fn admit(&self, task: &Task) -> Result<[Option<Address>; 3]> {
         let source = task.source.as_ref().map(|source| self.address(source, false)).transpose()?;
         let sink = task.sink.as_ref().map(|sink| self.address(sink, true)).transpose()?;
         let spec = match &task.step {
@@ -155,6 +159,11 @@ impl Reach {
             Step::Copy(range) | Step::Receive(range) => Some(range.plan.spec()),
             _ => None,
         };
+        if let (Step::Inspect { spec, .. }, Some(folder)) =
+            (&task.step, source.as_ref().filter(|source| source.scheme == "file"))
+        {
+            self.allow(&Path::new(&folder.path).join(spec.from.as_ref().map_or("", |from| &from.name)))?;
+        }
         if let Some((spec, sink)) = spec.zip(sink.as_ref()) {
             let folder = sink.local_path().filter(|_| sink.scheme == "file").map(|folder| folder.join(&spec.to.name));
             let log = spec
@@ -174,6 +183,6 @@ impl Reach {
                 return Err(error.advise("Leave that word out of the job's SQL"));
             }
         }
-        Ok([source, sink])
+        Ok([source, sink, task.staging.as_ref().map(|staging| self.address(staging, true)).transpose()?])
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use arrow_flight::flight_service_client::FlightServiceClient;
 use arrow_flight::utils::{batches_to_flight_data, flight_data_to_arrow_batch};
 use arrow_flight::{FlightData, FlightDescriptor, PutResult};
+use arrow_schema::SchemaRef;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -39,7 +40,22 @@ fn path(lease: &Lease) -> Vec<String> {
     vec![lease.run.clone(), lease.epoch.to_string()]
 }
 
-fn encode(Batch { rows, misfits, cursor, bytes, fingerprint }: Batch) -> Result<FlightData> {
+pub fn ending(outcome: Result<Option<Ending>>) -> Result<FlightData> {
+    Ok(FlightData::new().with_app_metadata(serde_json::to_vec(&Note::End(outcome))?))
+}
+
+/// A batch, or else how the reader ended.
+pub fn decode(data: &FlightData, schema: &SchemaRef) -> Result<Result<Batch, Option<Ending>>> {
+    match serde_json::from_slice(&data.app_metadata)? {
+        Note::End(ending) => ending.map(Err),
+        Note::Rows { misfits, cursor, bytes, fingerprint } => {
+            let rows = flight_data_to_arrow_batch(data, schema.clone(), &HashMap::new())?;
+            Ok(Ok(Batch { rows, misfits, cursor, bytes, fingerprint }))
+        }
+    }
+}
+
+pub fn encode(Batch { rows, misfits, cursor, bytes, fingerprint }: Batch) -> Result<FlightData> {
     // The writer knows the schema from its own task.
     let data = batches_to_flight_data(&rows.schema(), [&rows])?.pop().unwrap_or_default();
     Ok(data.with_app_metadata(serde_json::to_vec(&Note::Rows { misfits, cursor, bytes, fingerprint })?))
@@ -70,8 +86,7 @@ pub async fn send(worker: &Worker, link: &Link, source: Arc<dyn Source>, range: 
         }
         reader.await?
     };
-    let end = serde_json::to_vec(&Note::End(forward.await))?;
-    let _ = out.send(FlightData::new().with_app_metadata(end)).await;
+    let _ = out.send(ending(forward.await)?).await;
     // Hanging up first could cut off the last messages.
     let _ = replies.message().await;
     Ok(())
@@ -90,12 +105,9 @@ pub async fn receive(
     let schema = schema_of(&range.plan.layout().lanes);
     loop {
         let data = messages.message().await.ok().flatten().ok_or_else(broken)?;
-        match serde_json::from_slice(&data.app_metadata)? {
-            Note::End(ending) => return ending,
-            Note::Rows { misfits, cursor, bytes, fingerprint } => {
-                let rows = flight_data_to_arrow_batch(&data, schema.clone(), &HashMap::new())?;
-                sender.send(Batch { rows, misfits, cursor, bytes, fingerprint }).await.map_err(|_| broken())?;
-            }
+        match decode(&data, &schema)? {
+            Ok(batch) => sender.send(batch).await.map_err(|_| broken())?,
+            Err(ending) => return Ok(ending),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use tranche_common::address::Address;
 use tranche_common::sink::Sink;
 use tranche_common::source::Source;
 use tranche_common::task::Task;
@@ -16,6 +17,7 @@ use crate::Reach;
 pub struct Ends {
     pub source: Result<Arc<dyn Source>>,
     pub sink: Result<Arc<dyn Sink>>,
+    pub staging: Option<Address>,
     /// Reads the sink back.
     pub written: Result<Arc<dyn Source>>,
 }
@@ -36,13 +38,20 @@ impl Stores {
     pub fn of(&mut self, reach: &Reach, run: &str, task: &Task) -> Ends {
         let not_given = || Error::failed("the task has no such end");
         match reach.admit(task) {
-            Ok([source, sink]) => {
+            Ok([source, sink, staging]) => {
                 let run = task.for_run.as_deref().unwrap_or(run);
                 let source = kept(&mut self.sources, run, || Ok(store(source.ok_or_else(not_given)?)?.source));
                 let sink = kept(&mut self.sinks, run, || store(sink.ok_or_else(not_given)?));
-                Ends { source, written: sink.clone().map(|store| store.source), sink: sink.map(|store| store.sink) }
+                Ends {
+                    source,
+                    staging,
+                    written: sink.clone().map(|store| store.source),
+                    sink: sink.map(|store| store.sink),
+                }
             }
-            Err(refusal) => Ends { source: Err(refusal.clone()), sink: Err(refusal.clone()), written: Err(refusal) },
+            Err(refusal) => {
+                Ends { source: Err(refusal.clone()), sink: Err(refusal.clone()), staging: None, written: Err(refusal) }
+            }
         }
     }
 

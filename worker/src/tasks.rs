@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use tokio_util::task::AbortOnDropHandle;
 use tranche_common::schema::TableName;
+use tranche_common::sink::Delivery;
 use tranche_common::source::{Listing, Source};
 use tranche_common::task::{Outcome, Report, Step};
 use tranche_common::{Error, Result};
+use tranche_connectors::Mailbox;
 
 use crate::link::Link;
 use crate::stores::Ends;
-use crate::{Worker, copy, flight, relay, scan};
+use crate::{Worker, copy, flight, relay, scan, staging};
 
 /// Also keeps the snapshot's connection from looking idle.
 const SNAPSHOT_CHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -32,9 +34,48 @@ pub async fn run(worker: Arc<Worker>, mut link: Link, ends: Ends, step: Step) {
 async fn perform(
     worker: Arc<Worker>,
     mut link: Link,
-    Ends { source, sink, written }: Ends,
+    Ends { source, sink, staging, written }: Ends,
     step: Step,
 ) -> Result<Option<Outcome>> {
+    let tag = match &step {
+        Step::Copy(range) | Step::Send { range, .. } | Step::Receive(range) => Some(&range.plan.draft.tag),
+        Step::Prepare { plan, .. } | Step::CleanUp(Delivery { plan, .. }) => Some(&plan.draft.tag),
+        _ => None,
+    };
+    let (epoch, mailbox) = (
+        link.lease.epoch,
+        staging.zip(tag).map(|(address, tag)| Mailbox::new(address, tag).map(Arc::new)).transpose()?,
+    );
+    match (&step, mailbox) {
+        (Step::Prepare { .. }, Some(mailbox)) => mailbox.create()?,
+        (Step::CleanUp(_), Some(mailbox)) => mailbox.clear()?,
+        (Step::Send { range, .. }, Some(mailbox)) => {
+            return staging::send(mailbox, link, source?, *range.clone()).await.map(|()| None);
+        }
+        (Step::Copy(range) | Step::Receive(range), Some(mailbox)) => {
+            let own_reader = matches!(step, Step::Copy(_)).then_some(source).transpose()?;
+            let sending = own_reader.map(|source| {
+                AbortOnDropHandle::new(tokio::spawn(staging::send(
+                    mailbox.clone(),
+                    link.clone(),
+                    source,
+                    *range.clone(),
+                )))
+            });
+            let (sink, read) = (sink?, |range, start, sender| staging::receive(mailbox, epoch, range, start, sender));
+            let fault = async {
+                if let Some(sending) = sending {
+                    sending.await??;
+                }
+                std::future::pending().await
+            };
+            return tokio::select! {
+                copied = copy::copy(link, &*sink, *range.clone(), read) => copied.map(|()| None),
+                fault = fault => fault,
+            };
+        }
+        _ => {}
+    }
     Ok(Some(match step {
         Step::List { schemas } => Outcome::Listed(source?.list(&schemas).await?),
         Step::Browse => Outcome::Listed(browse(&*source?).await?),

@@ -171,9 +171,9 @@ impl Batcher {
         }
     }
 
-    pub async fn send_columns(&mut self, rows: usize) -> Result<()> {
-        self.rows = rows;
-        self.send(None).await
+    pub async fn send_columns(&mut self, rows: usize, cursor: Option<Key>) -> Result<()> {
+        (self.rows, self.bytes) = (rows, rows * self.lanes.len() * 8);
+        self.send(cursor).await
     }
 
     pub fn add_fingerprint(&mut self, fingerprint: u64) {

@@ -1,6 +1,6 @@
 //! What can be told to be wrong with a job before anything is connected to.
 
-use tranche_proto::{BadRowsPolicy, Connection, Job, Settings, Table, Variable};
+use tranche_proto::{BadRowsPolicy, Compression, Connection, Job, Settings, Ssh, Table, Variable};
 
 use super::{JobExt, bytes_per_second, duration};
 use crate::address::Address;
@@ -17,7 +17,8 @@ fn require(holds: bool, message: &str) -> Result<()> {
 }
 
 pub fn check(job: &Job) -> Result<()> {
-    check_with(job, &[("source", &job.source), ("sink", &job.sink)])
+    let staging = (!job.staging.is_empty()).then_some(("staging", &job.staging));
+    check_with(job, &[("source", &job.source), ("sink", &job.sink)].into_iter().chain(staging).collect::<Vec<_>>())
 }
 
 /// For a job that has no sink.
@@ -44,6 +45,13 @@ fn check_with(job: &Job, ends: &[(&str, &String)]) -> Result<()> {
         require(limits.rows_per_second != Some(0), "`rowsPerSecond` must be at least 1")?;
         bytes_per_second(limits)?;
     }
+    for files in &job.files {
+        require(!files.from.is_empty(), "an entry of `files` needs `from`, such as \"**\" for all")?;
+        require(
+            !matches!(files.compress(), Compression::Snappy | Compression::Lz4),
+            "`compress` takes gzip, zstd or bzip2",
+        )?;
+    }
     job.settings.iter().try_for_each(check_settings)?;
     job.tables.iter().enumerate().try_for_each(|(index, table)| {
         let name = if table.from.is_empty() { format!("table {}", index + 1) } else { table.from.clone() };
@@ -57,15 +65,21 @@ pub fn check_connection(connection: &Connection) -> Result<()> {
     let is_enough = connection.max_connections.is_none_or(|most| most >= 2);
     require(is_enough, "`maxConnections` must be at least 2, since a snapshot takes one")?;
     let Some(ssh) = &connection.ssh else { return Ok(()) };
-    // These become arguments of `ssh`, whose own configuration may hand them to a shell.
-    let is_plain = |text: &str| {
-        !text.is_empty()
-            && !text.starts_with('-')
-            && text.chars().all(|sign| sign.is_ascii_alphanumeric() || "._-:[]".contains(sign))
-    };
-    require(ssh.host.split('@').all(is_plain), "`ssh` takes USER@HOST or USER@HOST:PORT")?;
-    let has_hosts = !address.hosts.is_empty() && address.hosts.iter().all(|(host, _)| is_plain(host));
+    let is_database = ["postgres", "postgresql", "mysql", "mariadb"].contains(&&*address.scheme);
+    let has_hosts = is_database && address.hosts.iter().all(|(host, _)| is_plain(host));
     require(has_hosts, "`ssh` needs a database's URL, with its host as the bastion knows it")?;
+    check_ssh(ssh)
+}
+
+/// Fit to be an argument of `ssh`, whose own configuration may hand it to a shell.
+fn is_plain(text: &str) -> bool {
+    !text.is_empty()
+        && !text.starts_with('-')
+        && text.chars().all(|sign| sign.is_ascii_alphanumeric() || "._-:[]".contains(sign))
+}
+
+pub fn check_ssh(ssh: &Ssh) -> Result<()> {
+    require(ssh.host.split('@').all(is_plain), "`ssh` takes USER@HOST or USER@HOST:PORT")?;
     let is_path = |path: &String| !path.contains(['"', '%', '$', '\\', '\n']);
     let message = "`ssh` would expand a quote, backslash, % or $ in the name of a file. Rename it";
     require([&ssh.identity_file, &ssh.known_hosts].into_iter().all(is_path), message)

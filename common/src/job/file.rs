@@ -264,7 +264,6 @@ mod tests {
                 "line 3: unknown key `rangerows`. The nearest known key is `rangeRows`",
             ),
             ("tables:\n- embed: []", "line 2: `embed` is not available in this version of Tranche"),
-            ("writeAs: avro", "line 1: `type: avro` is not available in this version of Tranche"),
             ("names: camel", "line 1: `names` takes keep or lower or snake, not `camel`"),
             ("rangeRows: -1", "line 1: `rangeRows` takes a whole number, not `-1`"),
             ("sink: ${LAKE}", "line 1: the environment variable LAKE is not set"),

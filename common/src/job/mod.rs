@@ -7,7 +7,7 @@ mod schema;
 
 use std::time::Duration;
 
-pub use check::{check, check_connection, check_reading};
+pub use check::{check, check_connection, check_reading, check_ssh};
 pub use file::{connection_names, read, read_connection};
 use heck::ToSnakeCase;
 use prost::Message;
@@ -48,15 +48,18 @@ impl JobExt for Job {
     }
 
     fn label(&self, end: &str) -> String {
-        Address::parse(&self.connection(end).url).map(|address| address.to_string()).unwrap_or_default()
+        Address::of(&self.connection(end)).map(|address| address.to_string()).unwrap_or_default()
     }
 
     fn redacted(&self) -> Job {
         let mut job = Job { connections: Default::default(), ..self.clone() };
-        for end in [&mut job.source, &mut job.sink] {
+        for end in [&mut job.source, &mut job.sink, &mut job.staging] {
             let url = self.label(end);
             match self.connections.get(end) {
-                Some(named) => drop(job.connections.insert(end.clone(), Connection { url, ..named.clone() })),
+                Some(named) => drop(
+                    job.connections
+                        .insert(end.clone(), Connection { url, options: Default::default(), ..named.clone() }),
+                ),
                 None => *end = url,
             }
         }
@@ -64,8 +67,9 @@ impl JobExt for Job {
     }
 
     fn place(&self, end: &str) -> String {
-        let Connection { url, ssh, .. } = self.connection(end);
-        let place = Address::parse(&url).map(|address| address.place()).unwrap_or_default();
+        let connection = self.connection(end);
+        let (ssh, address) = (&connection.ssh, Address::of(&connection));
+        let place = address.map(|address| address.place()).unwrap_or_default();
         // Behind two bastions, one private address can be two servers.
         ssh.iter().fold(place, |place, ssh| format!("{place} via {}", ssh.host.rsplit('@').next().unwrap_or_default()))
     }
@@ -76,6 +80,7 @@ impl JobExt for Job {
         }
         let to = |settings: &Option<Settings>| settings.as_ref().and_then(|settings| settings.to.clone());
         let mut tables: Vec<_> = self.tables.iter().map(|table| (&table.from, to(&table.settings))).collect();
+        tables.extend(self.files.iter().map(|files| (&files.from, Some(files.to.clone()))));
         tables.sort();
         let known_by =
             (self.place(&self.source), self.place(&self.sink), to(&self.settings), tables, &self.tables_from);
@@ -125,6 +130,10 @@ pub fn overlay(base: &Settings, over: &Settings) -> Settings {
     // Decoding what was just encoded cannot fail.
     let _ = merged.merge(&over.encode_to_vec()[..]);
     merged.bad_rows = over.bad_rows.clone().or(merged.bad_rows);
+    if !over.partition_by.is_empty() {
+        merged.partition_by.clone_from(&over.partition_by);
+    }
+    merged.incremental.take_if(|keys| keys.column.eq_ignore_ascii_case("false"));
     merged.add_columns.extend(over.add_columns.clone());
     merged
 }

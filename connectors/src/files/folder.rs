@@ -1,128 +1,127 @@
-//! One table's folder, with the hidden folder in it where a run's files wait.
+//! One table's folder, with the hidden folder in it where a run's files wait. These calls block.
 
-use std::fs::{File, TryLockError};
-use std::io::{self, ErrorKind};
-use std::path::{Component, Path, PathBuf};
+use std::any::Any;
+use std::collections::BTreeSet;
 
-use object_store::local::LocalFileSystem;
-use object_store::{ObjectStoreExt, PutPayload};
-use tokio::fs;
 use tranche_common::plan::Draft;
 use tranche_common::range::PendingFile;
-use tranche_common::{Error, Result};
+use tranche_common::{Error, Result, crash};
+use tranche_proto::Layout;
 
+use super::Files;
 use super::manifest::{self, Manifest};
+use crate::storage::{Stat, file_name, get, inside, join, parent, put};
+
+/// There from the table's preparation to its clean-up. An object store has no folder whose absence would tell.
+const OPEN: &str = "_open";
 
 #[derive(Clone)]
 pub struct Folder {
-    pub path: PathBuf,
-    pub pending: PathBuf,
-}
-
-fn at(path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |error| Error::file(format!("cannot write {}", path.display()), &error)
-}
-
-/// `None` for a file that is not there.
-fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    result.map(Some).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(None) } else { Err(error) })
-}
-
-/// Makes the names in a folder survive a power cut.
-pub async fn sync(folder: &Path) -> Result<()> {
-    fs::File::open(folder).await.map_err(at(folder))?.sync_all().await.map_err(at(folder))
+    pub files: Files,
+    pub path: String,
+    pub pending: String,
 }
 
 impl Folder {
-    pub fn new(root: &Path, draft: &Draft) -> Result<Self> {
-        let name = Path::new(&draft.spec.to.name);
-        if name.as_os_str().is_empty() || !name.components().all(|part| matches!(part, Component::Normal(_))) {
-            return Err(Error::invalid(format!("`to` is `{}`, which leads outside the sink's folder", name.display())));
-        }
-        let path = root.join(name);
-        Ok(Self { pending: path.join(format!("_tranche_{}", draft.tag)), path })
+    pub fn new(files: &Files, draft: &Draft) -> Result<Self> {
+        let (name, keys) = (&draft.spec.to.name, &draft.spec.files);
+        let path = inside(name).filter(|path| !path.is_empty() || keys.is_some());
+        let path =
+            path.ok_or_else(|| Error::invalid(format!("`to` is `{name}`, which leads outside the sink's folder")))?;
+        let path =
+            if keys.as_ref().is_some_and(|keys| keys.layout() == Layout::Merge) { parent(&path).into() } else { path };
+        Ok(Self { files: files.clone(), pending: join(&path, &format!("_tranche_{}", draft.tag)), path })
     }
 
-    pub fn pending_path(&self, name: &str) -> PathBuf {
-        self.pending.join(format!("_{name}.pending"))
+    pub fn pending_path(&self, name: &str) -> String {
+        join(&self.pending, &format!("_{}.pending", file_name(name)))
     }
 
     /// Only this makes the hidden folder, so a worker that wakes after the clean-up can leave nothing behind.
-    pub async fn create(&self) -> Result<()> {
-        fs::create_dir_all(&self.pending).await.map_err(at(&self.path))?;
-        sync(&self.path).await?;
-        sync(self.path.parent().unwrap_or(&self.path)).await
+    pub fn create(&self) -> Result<()> {
+        let storage = &*self.files.storage;
+        storage
+            .make_folder(&self.pending)
+            .and_then(|()| put(storage, &join(&self.pending, OPEN), b""))
+            .and_then(|()| storage.sync(&self.pending))
+            .map_err(self.files.cannot("write", &self.path))
     }
 
-    /// The names that a reader would take for data.
-    pub async fn visible(&self) -> Result<Vec<String>> {
-        let mut names = Vec::new();
-        if let Some(mut entries) = found(fs::read_dir(&self.path).await).map_err(at(&self.path))? {
-            while let Some(entry) = entries.next_entry().await.map_err(at(&self.path))? {
-                names.push(entry.file_name().to_string_lossy().into_owned());
-            }
+    pub fn stat(&self, path: &str) -> Result<Option<Stat>> {
+        self.files.storage.stat(path).map_err(self.files.cannot("read", path))
+    }
+
+    pub fn is_open(&self) -> Result<bool> {
+        Ok(self.stat(&join(&self.pending, OPEN))?.is_some())
+    }
+
+    /// What a reader would take for data.
+    pub fn visible(&self) -> Result<Vec<Stat>> {
+        let mut entries = self.files.storage.list(&self.path).map_err(self.files.cannot("list", &self.path))?;
+        entries.retain(|entry| !file_name(&entry.path).starts_with(['_', '.']));
+        Ok(entries)
+    }
+
+    pub fn find_visible(&self, file: &PendingFile) -> Result<Option<Stat>> {
+        Ok(self.stat(&join(&self.path, &file.name))?.filter(|found| found.bytes == file.bytes))
+    }
+
+    /// Wherever it is.
+    pub fn find(&self, file: &PendingFile) -> Result<Option<Stat>> {
+        match self.stat(&self.pending_path(&file.name))?.filter(|found| found.bytes == file.bytes) {
+            None => self.find_visible(file),
+            pending => Ok(pending),
         }
-        names.retain(|name| !name.starts_with(['_', '.']));
-        Ok(names)
-    }
-
-    async fn has(&self, path: &Path, file: &PendingFile) -> Result<bool> {
-        Ok(found(fs::metadata(path).await).map_err(at(path))?.is_some_and(|found| found.len() == file.bytes))
-    }
-
-    pub async fn is_visible(&self, file: &PendingFile) -> Result<bool> {
-        self.has(&self.path.join(&file.name), file).await
-    }
-
-    pub async fn is_pending(&self, file: &PendingFile) -> Result<bool> {
-        self.has(&self.pending_path(&file.name), file).await
     }
 
     /// Files that were revealed before are passed over.
-    pub async fn reveal(&self, files: &[PendingFile]) -> Result<()> {
+    pub fn reveal(&self, files: &[PendingFile]) -> Result<()> {
+        let (storage, mut folders) = (&self.files.storage, BTreeSet::new());
         for file in files {
-            found(fs::rename(self.pending_path(&file.name), self.path.join(&file.name)).await)
-                .map_err(at(&self.path))?;
-            tranche_common::crash::point("reveal");
-        }
-        sync(&self.path).await
-    }
-
-    pub async fn remove(&self, file: &PendingFile) -> Result<()> {
-        found(fs::remove_file(self.path.join(&file.name)).await).map(drop).map_err(at(&self.path))
-    }
-
-    pub async fn remove_pending(&self) -> Result<()> {
-        match found(fs::remove_dir_all(&self.pending).await) {
-            Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {
-                Err(Error::passing("a worker is still writing"))
+            let path = join(&self.path, &file.name);
+            if folders.insert(parent(&path).to_owned()) {
+                storage.make_folder(parent(&path)).map_err(self.files.cannot("write", &path))?;
             }
-            removed => removed.map(drop).map_err(at(&self.pending)),
+            storage.rename(&self.pending_path(&file.name), &path).map_err(self.files.cannot("write", &path))?;
+            crash::point("reveal");
         }
+        folders.iter().try_for_each(|folder| storage.sync(folder).map_err(self.files.cannot("write", folder)))
     }
 
-    /// Keeps two runs from changing the manifest at once. A file system with no locks gets none.
-    pub fn lock(&self) -> Result<File> {
-        let folder = File::open(&self.path).map_err(at(&self.path))?;
-        match folder.try_lock() {
-            Err(TryLockError::WouldBlock) => Err(Error::passing("another run is publishing into the same folder")),
-            Ok(()) | Err(TryLockError::Error(_)) => Ok(folder),
-        }
+    pub fn remove(&self, file: &PendingFile) -> Result<()> {
+        let path = join(&self.path, &file.name);
+        self.files.storage.remove(&path).map_err(self.files.cannot("remove", &path))
     }
 
-    pub async fn manifest(&self) -> Result<Manifest> {
-        let path = self.path.join(manifest::NAME);
-        let bytes = found(fs::read(&path).await).map_err(at(&self.path))?;
-        let manifest = bytes.map(|bytes| Manifest::parse(&bytes)).transpose();
-        Ok(manifest.map_err(|error| error.context(path.display()))?.unwrap_or_default())
+    /// The mark goes first, so that a file which is finished later is removed by its writer.
+    pub fn remove_pending(&self) -> Result<()> {
+        let storage = &self.files.storage;
+        storage
+            .remove(&join(&self.pending, OPEN))
+            .and_then(|()| storage.clear(&self.pending))
+            .map_err(self.files.cannot("remove", &self.pending))
     }
 
-    pub async fn write_manifest(&self, manifest: &Manifest) -> Result<()> {
-        let payload = PutPayload::from(serde_json::to_vec_pretty(manifest)?);
-        let failed = |error: object_store::Error| {
-            Error::failed(format!("cannot write the manifest in {}: {error}", self.path.display()))
-        };
-        let store = LocalFileSystem::new_with_prefix(&self.path).map_err(failed)?.with_fsync(true);
-        store.put(&manifest::NAME.into(), payload).await.map(drop).map_err(failed)
+    /// Keeps two runs from changing the manifest at once.
+    pub fn lock(&self) -> Result<Box<dyn Any>> {
+        self.files.storage.lock(&self.path).map_err(self.files.cannot("write", &self.path))
+    }
+
+    pub fn manifest(&self) -> Result<Manifest> {
+        let path = join(&self.path, manifest::NAME);
+        let Some(seen) = self.stat(&path)? else { return Ok(Manifest::default()) };
+        let bytes = get(&*self.files.storage, &path).map_err(self.files.cannot("read", &path))?;
+        Ok(Manifest {
+            seen: Some(seen),
+            ..Manifest::parse(&bytes).map_err(|error| error.context(self.files.label(&path)))?
+        })
+    }
+
+    pub fn write_manifest(&self, manifest: &Manifest) -> Result<()> {
+        let (path, bytes) = (join(&self.path, manifest::NAME), serde_json::to_vec_pretty(manifest)?);
+        self.files
+            .storage
+            .replace(&path, manifest.seen.as_ref(), &bytes, &self.pending)
+            .map_err(self.files.cannot("write", &path))
     }
 }

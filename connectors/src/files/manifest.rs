@@ -4,13 +4,18 @@ use serde::{Deserialize, Serialize};
 use tranche_common::range::PendingFile;
 use tranche_common::{Error, Result};
 
+use crate::storage::{Stat, file_name, inside};
+
 pub const NAME: &str = "_manifest.json";
 const FORMAT: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
-    format: u32,
+    pub format: u32,
     pub runs: Vec<Publication>,
+    /// The file that it was read from.
+    #[serde(skip)]
+    pub seen: Option<Stat>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -26,7 +31,7 @@ pub struct Publication {
 
 impl Default for Manifest {
     fn default() -> Self {
-        Self { format: FORMAT, runs: Vec::new() }
+        Self { format: FORMAT, runs: Vec::new(), seen: None }
     }
 }
 
@@ -39,7 +44,8 @@ impl Manifest {
             return Err(Error::failed(format!("it has format {}, which needs a newer Tranche", manifest.format)));
         }
         // What is listed here may be deleted, so it must lie in this folder.
-        let stray = manifest.files().find(|file| !file.name.starts_with("part-") || file.name.contains(['/', '\\']));
+        let stray =
+            manifest.files().find(|file| !file_name(&file.name).starts_with("part-") || inside(&file.name).is_none());
         match stray {
             Some(file) => Err(foreign(format!("it lists `{}`, which Tranche did not write", file.name))),
             None => Ok(manifest),

@@ -1,25 +1,57 @@
-//! A local folder: each table is a folder of Parquet files with a manifest.
+//! Any store of files, as a source and as a sink. A table is a folder of files with a manifest.
 
+mod find;
 mod folder;
+mod inspect;
+mod mailbox;
 mod manifest;
-mod parquet;
+mod merge;
+mod read;
+mod receive;
+mod send;
 mod sink;
 mod source;
 mod writer;
-mod written;
 
-use std::path::PathBuf;
+use std::error::Error as Fault;
 use std::sync::Arc;
 
+pub use mailbox::Mailbox;
 use tranche_common::address::Address;
+use tranche_common::{Error, Result};
 
 use crate::Store;
+use crate::storage::{self, Storage, fault, file_name, join, parent};
 
+/// The store's calls block. They run in place, since much of what they work on is borrowed.
+#[derive(Clone)]
 struct Files {
-    root: PathBuf,
+    storage: Arc<dyn Storage>,
+    address: Arc<Address>,
+    /// The one file that a local path names.
+    only: Option<String>,
 }
 
-pub fn store(address: Address) -> Store {
-    let files = Arc::new(Files { root: address.path.into() });
-    Store { source: files.clone(), sink: files }
+impl Files {
+    fn open(mut address: Address) -> Result<Self> {
+        let only = address.local_path().filter(|path| path.is_file()).map(|_| file_name(&address.path).to_owned());
+        if only.is_some() {
+            address.path = format!("{}/", parent(&address.path));
+        }
+        Ok(Self { storage: storage::open(&address)?.into(), address: address.into(), only })
+    }
+
+    fn label(&self, path: &str) -> String {
+        Address { path: join(&self.address.path, path), options: Vec::new(), ..Address::clone(&self.address) }
+            .to_string()
+    }
+
+    fn cannot<E: Into<Box<dyn Fault>>>(&self, verb: &str, path: &str) -> impl FnOnce(E) -> Error {
+        move |error| fault(format!("cannot {verb} {}", self.label(path)), &*error.into())
+    }
+}
+
+pub fn store(address: Address) -> Result<Store> {
+    let files = Arc::new(Files::open(address)?);
+    Ok(Store { source: files.clone(), sink: files })
 }

@@ -1,59 +1,86 @@
-//! A folder can be listed, and what a run has written there can be read back.
+//! A store of files as a source.
 
 use async_trait::async_trait;
+use tokio::task::block_in_place;
 use tranche_common::batch::{Batcher, Lane};
 use tranche_common::plan::TableSpec;
 use tranche_common::range::{Bounds, Cut, Ending};
 use tranche_common::schema::TableName;
 use tranche_common::source::{Entry, EntryKind, HeldSnapshot, Listing, Read, Source, SourceTable};
+use tranche_common::watermark::Watermark;
 use tranche_common::{Error, Result};
 
-use super::{Files, written};
-
-fn unreadable<T>() -> Result<T> {
-    Err(Error::invalid("this version of Tranche reads only databases. A SQLite file is given as sqlite://PATH"))
-}
+use super::{Files, find};
+use crate::formats::format_of;
+use crate::formats::packing::archive_stem;
 
 #[async_trait]
 impl Source for Files {
+    /// "Every table" is each folder and each file of data at the top.
     async fn list(&self, _schemas: &[String]) -> Result<Listing> {
-        let refused = |error: std::io::Error| {
-            Error::invalid(format!("cannot list the folder {}: {error}", self.root.display()))
-                .advise("A database is given as a URL or a connection's name, and a SQLite file as sqlite://PATH")
-        };
-        let mut entries = Vec::new();
-        let mut folder = tokio::fs::read_dir(&self.root).await.map_err(refused)?;
-        while let Some(found) = folder.next_entry().await.map_err(refused)? {
-            let file = tokio::fs::metadata(found.path()).await.ok().filter(|metadata| metadata.is_file());
-            let kind = if file.is_some() { EntryKind::File } else { EntryKind::Folder };
-            let name = TableName::new(None, found.file_name().to_string_lossy());
-            entries.push(Entry { bytes: file.map(|file| file.len()), ..Entry::new(name, kind) });
+        if self.address.local_path().is_some_and(|path| !path.is_dir()) {
+            return Err(Error::invalid(format!("there is no file or folder {}", self.address))
+                .advise("A database is given as a URL or a connection's name, and a SQLite file as sqlite://PATH"));
         }
-        entries.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(Listing { engine: "files".into(), entries, ..Listing::default() })
+        let mut found = block_in_place(|| self.storage.list("")).map_err(self.cannot("list", ""))?;
+        found.retain(|entry| self.only.as_ref().is_none_or(|only| *only == entry.path));
+        found.sort_by(|one, other| one.path.cmp(&other.path));
+        let entries = found.into_iter().map(|entry| Entry {
+            in_scope: self.only.is_some()
+                || !entry.path.starts_with(['_', '.'])
+                    && (entry.is_folder || format_of(&entry.path).is_some() || archive_stem(&entry.path).is_some()),
+            bytes: (!entry.is_folder).then_some(entry.bytes),
+            ..Entry::new(
+                TableName::new(None, &entry.path),
+                if entry.is_folder { EntryKind::Folder } else { EntryKind::File },
+            )
+        });
+        Ok(Listing { engine: "files".into(), entries: entries.collect(), ..Listing::default() })
     }
 
-    async fn inspect(&self, _spec: &TableSpec, _in_snapshot: bool) -> Result<SourceTable> {
-        unreadable()
+    async fn inspect(&self, spec: &TableSpec, _in_snapshot: bool) -> Result<SourceTable> {
+        block_in_place(|| {
+            spec.files.as_ref().map_or_else(|| self.inspect_table(spec), |keys| self.inspect_files(spec, keys))
+        })
     }
 
-    async fn split(&self, table: &SourceTable, bounds: &Bounds, _rows: u64) -> Result<Vec<Cut>> {
-        written::split(table, bounds)
+    async fn narrow(&self, table: &mut SourceTable, spec: &TableSpec, watermark: Option<&Watermark>) -> Result<()> {
+        let is_plain = spec.settings.incremental.as_ref().is_some_and(|keys| {
+            keys.column.eq_ignore_ascii_case("true") && keys.lookback.is_empty() && keys.start.is_empty()
+        });
+        if !is_plain || watermark.is_some_and(|watermark| watermark.has_started && watermark.generation == 0) {
+            return Err(Error::invalid(
+                "files take `incremental: true`, which goes by their sizes and times, and has no value to set",
+            ));
+        }
+        let has_window =
+            spec.files.as_ref().is_some_and(|keys| !keys.modified_after.is_empty() || !keys.modified_before.is_empty());
+        watermark
+            .into_iter()
+            .for_each(|watermark| find::narrow(table, watermark, has_window || spec.settings.min_age.is_some()));
+        Ok(())
+    }
+
+    /// Ranges are made of a table's pieces, and are never cut.
+    async fn split(&self, table: &SourceTable, _bounds: &Bounds, _rows: u64) -> Result<Vec<Cut>> {
+        Ok(vec![Cut { high: None, rows: table.rows, again: false }])
     }
 
     async fn hold_snapshot(&self, _tables: &[TableName], _readers: u32) -> Result<Box<dyn HeldSnapshot>> {
-        unreadable()
+        Err(Error::invalid("files have no snapshots, and one that changes fails its table. Use `consistency: auto`"))
     }
 
     async fn read(&self, read: Read<'_>, out: &mut Batcher) -> Result<Ending> {
-        written::read(read, out).await.map(|()| Ending::Complete)
+        block_in_place(|| if read.table.derived { self.send_files(&read, out) } else { self.read_rows(&read, out) })
+            .map(|()| Ending::Complete)
     }
 
+    /// Each file is checked as it is read.
     async fn marks(&self, _table: &SourceTable) -> Result<Vec<String>> {
-        unreadable()
+        Ok(Vec::new())
     }
 
     async fn fingerprint(&self, _table: &SourceTable, _lanes: &[Lane]) -> Result<u64> {
-        unreadable()
+        Err(Error::failed("this source reads no table by position"))
     }
 }

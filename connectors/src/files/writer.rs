@@ -1,41 +1,190 @@
 //! Writes one attempt at a range into pending files.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow_array::RecordBatch;
+use arrow_array::{RecordBatch, UInt32Array};
 use async_trait::async_trait;
-use tokio::task::spawn_blocking;
-use tranche_common::plan::TablePlan;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use tokio::task::block_in_place;
+use tranche_common::batch::Cells;
+use tranche_common::plan::{TablePlan, TableSpec, TargetColumn};
 use tranche_common::range::{PendingFile, Progress};
+use tranche_common::schema::position_of;
 use tranche_common::sink::{Attempt, Writer};
-use tranche_common::{Result, crash};
+use tranche_common::value::Value;
+use tranche_common::{Error, ErrorKind, Result, crash, nearest};
 
-use super::folder::{self, Folder};
-use super::parquet::ParquetFile;
+use super::folder::Folder;
+use super::read::NULL_PARTITION;
+use crate::formats::encode::{Encoder, Style};
+use crate::storage::{Attributes, join};
 
 const FILE_BYTES: usize = 256 << 20;
+/// With `partitionBy`, the fullest file is closed past either of these.
+const MOST_OPEN_FILES: usize = 64;
+const MOST_HELD_BYTES: usize = 96 << 20;
+/// What an upload may hold of a file.
+const UPLOAD_BYTES: usize = 8 << 20;
+/// A checkpoint lists them, and is one record of the state.
+const MOST_FILES_IN_A_RANGE: usize = 3000;
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
+/// How a table's rows become files.
+pub struct Shape {
+    pub style: Style,
+    /// The columns that name folders, and those that the files hold.
+    partitions: Vec<usize>,
+    kept: Vec<usize>,
+    pub columns: Vec<TargetColumn>,
+}
+
+impl Shape {
+    pub fn of(spec: &TableSpec, columns: &[TargetColumn]) -> Result<Self> {
+        let (keys, names) =
+            (spec.settings.write_as.clone().unwrap_or_default(), || columns.iter().map(|column| column.name.as_str()));
+        let unknown = |name: &str| {
+            Error::invalid(format!(
+                "`partitionBy` names `{name}`. The nearest column is `{}`",
+                nearest(name, names()).unwrap_or_default()
+            ))
+        };
+        let partitions = spec
+            .partition_by()
+            .iter()
+            .map(|name| position_of(name, names()).ok_or_else(|| unknown(name)))
+            .collect::<Result<Vec<_>>>()?;
+        let kept: Vec<_> = (0..columns.len()).filter(|index| !partitions.contains(index)).collect();
+        if kept.is_empty()
+            || keys.max_rows_per_file == Some(0)
+            || keys.single_file() && (keys.max_rows_per_file.is_some() || !partitions.is_empty())
+        {
+            return Err(Error::invalid(
+                "a file needs a column and a row, and `singleFile` goes with neither `partitionBy` nor `maxRowsPerFile`",
+            ));
+        }
+        Ok(Self {
+            style: Style::of(&keys)?,
+            partitions,
+            columns: kept.iter().map(|index| columns[*index].clone()).collect(),
+            kept,
+        })
+    }
+
+    pub fn create(&self, folder: &Folder, name: &str, sample: Option<&RecordBatch>) -> Result<Encoder> {
+        let (files, path) = (&folder.files, folder.pending_path(name));
+        let upload = files
+            .storage
+            .create(&path, &folder.pending, &Attributes::default())
+            .map_err(files.cannot("create", &path))?;
+        Encoder::new(upload, self.style, &self.columns, sample).map_err(files.cannot("write", &path))
+    }
+
+    /// The rows by their folders. No value can lead out of one, since all signs are escaped.
+    fn divide(&self, rows: RecordBatch, columns: &[TargetColumn]) -> Result<Vec<(String, RecordBatch)>> {
+        if self.partitions.is_empty() {
+            return Ok(vec![(String::new(), rows)]);
+        }
+        let (cells, kept, mut groups) =
+            (Cells::of_batch(&rows)?, rows.project(&self.kept)?, BTreeMap::<_, Vec<u32>>::new());
+        for row in 0..rows.num_rows() {
+            let folder = |index: &usize| {
+                let value = match cells[*index].get(row) {
+                    Value::Null => NULL_PARTITION.into(),
+                    value => percent_encode(value.to_string().as_bytes(), ESCAPED)
+                        .to_string()
+                        .replace(NULL_PARTITION, &format!("%5F{}", &NULL_PARTITION[1..])),
+                };
+                format!("{}={value}", percent_encode(columns[*index].name.as_bytes(), ESCAPED))
+            };
+            groups
+                .entry(self.partitions.iter().map(folder).collect::<Vec<_>>().join("/"))
+                .or_default()
+                .push(row as u32);
+        }
+        groups
+            .into_iter()
+            .map(|(folder, rows)| Ok((folder, arrow_select::take::take_record_batch(&kept, &UInt32Array::from(rows))?)))
+            .collect()
+    }
+}
+
+/// A file cannot take rows back, so none of its faults may pass for one that `badRows` skips.
+pub fn not_a_rows_fault(error: Error) -> Error {
+    if error.kind == ErrorKind::Data { Error::failed(error.message) } else { error }
+}
 
 pub struct FileWriter {
     folder: Folder,
     plan: Arc<TablePlan>,
+    shape: Shape,
     /// Carries the run, the range and the epoch, so no two attempts write one name.
     prefix: String,
     sequence: u32,
-    open: Option<(String, ParquetFile)>,
+    /// By partition.
+    open: BTreeMap<String, (String, Encoder)>,
     /// Whole files that no checkpoint names yet.
     finished: Vec<PendingFile>,
+    revealed: usize,
 }
 
 impl FileWriter {
-    pub fn new(folder: Folder, plan: Arc<TablePlan>, attempt: &Attempt) -> Self {
-        let prefix = format!("part-{}-{:05}-{:x}", plan.draft.tag, attempt.range, attempt.epoch);
-        Self { folder, plan, prefix, sequence: 0, open: None, finished: Vec::new() }
+    pub fn new(folder: Folder, plan: Arc<TablePlan>, attempt: &Attempt) -> Result<Self> {
+        let (prefix, shape) = (
+            format!("part-{}-{:05}-{:x}", plan.draft.tag, attempt.range, attempt.epoch),
+            Shape::of(plan.spec(), &plan.target.columns)?,
+        );
+        Ok(Self { folder, plan, shape, prefix, sequence: 0, open: BTreeMap::new(), finished: Vec::new(), revealed: 0 })
     }
 
-    async fn finish_file(&mut self) -> Result<()> {
-        if let Some((name, file)) = self.open.take() {
-            let (rows, bytes) = spawn_blocking(|| file.finish()).await??;
-            self.finished.push(PendingFile { name, rows, bytes });
+    fn finish_file(&mut self, partition: &str) -> Result<()> {
+        let Some((name, file)) = self.open.remove(partition) else { return Ok(()) };
+        let (files, path, rows) = (&self.folder.files, self.folder.pending_path(&name), file.rows);
+        let bytes = file.finish().map_err(files.cannot("write", &path))?;
+        if files.storage.is_atomic() && !self.folder.is_open()? {
+            files.storage.remove(&path).map_err(files.cannot("remove", &path))?;
+            return Err(Error::passing("the run's hidden folder is gone"));
+        }
+        self.finished.push(PendingFile { name, rows, bytes });
+        Ok(())
+    }
+
+    fn write_partition(&mut self, partition: &str, mut rows: RecordBatch) -> Result<()> {
+        let most_rows =
+            self.plan.spec().settings.write_as.as_ref().and_then(|keys| keys.max_rows_per_file).unwrap_or(u64::MAX);
+        while rows.num_rows() > 0 {
+            let (name, mut file) = match self.open.remove(partition) {
+                Some(open) => open,
+                None => {
+                    self.sequence += 1;
+                    let name =
+                        join(partition, &format!("{}-{}.{}", self.prefix, self.sequence, self.shape.style.extension()));
+                    self.shape.create(&self.folder, &name, Some(&rows)).map(|file| (name, file))?
+                }
+            };
+            let taken = (most_rows - file.rows).min(rows.num_rows() as u64) as usize;
+            file.write(&rows.slice(0, taken))
+                .map_err(self.folder.files.cannot("write", &self.folder.pending_path(&name)))?;
+            rows = rows.slice(taken, rows.num_rows() - taken);
+            let is_full = file.rows == most_rows || file.bytes().0 >= FILE_BYTES;
+            self.open.insert(partition.into(), (name, file));
+            let held = |(_, file): &(String, Encoder)| file.bytes().1 + file.bytes().0.min(UPLOAD_BYTES);
+            let is_crowded = self.open.len() > MOST_OPEN_FILES
+                || self.open.len() > 1 && self.open.values().map(held).sum::<usize>() > MOST_HELD_BYTES;
+            let fullest = self
+                .open
+                .iter()
+                .filter(|_| is_crowded)
+                .max_by_key(|(_, open)| held(open))
+                .map(|(partition, _)| partition.clone());
+            is_full
+                .then(|| partition.to_owned())
+                .or(fullest)
+                .map_or(Ok(()), |partition| self.finish_file(&partition))?;
+        }
+        if self.sequence as usize + self.revealed > MOST_FILES_IN_A_RANGE {
+            return Err(Error::failed("one range would make more than 3,000 files")
+                .advise("Start again with a lower `rangeRows`, a higher `maxRowsPerFile`, or `partitionBy` on a column with fewer values"));
         }
         Ok(())
     }
@@ -45,39 +194,45 @@ impl FileWriter {
 impl Writer for FileWriter {
     async fn write(&mut self, rows: RecordBatch) -> Result<u64> {
         let count = rows.num_rows() as u64;
-        let (name, file) = self.open.take().unzip();
-        let name = name.unwrap_or_else(|| {
-            self.sequence += 1;
-            format!("{}-{}.parquet", self.prefix, self.sequence)
+        let written = block_in_place(|| {
+            let parts = self.shape.divide(rows, &self.plan.target.columns)?;
+            parts.into_iter().try_for_each(|(partition, rows)| self.write_partition(&partition, rows))
         });
-        let (path, plan) = (self.folder.pending_path(&name), self.plan.clone());
-        let file = spawn_blocking(move || {
-            let mut file = file.map_or_else(|| ParquetFile::create(path, &plan, &rows), Ok)?;
-            file.write(&rows).map(|()| file)
-        });
-        let (_, file) = self.open.insert((name, file.await??));
-        if file.bytes() >= FILE_BYTES {
-            self.finish_file().await?;
-        }
-        Ok(count)
+        written.map(|()| count).map_err(not_a_rows_fault)
     }
 
+    /// A commit closes every file, so it waits until none is open, or much is at stake.
     fn wants_commit(&self) -> bool {
-        !self.finished.is_empty()
+        !self.finished.is_empty() && self.open.is_empty()
+            || self.finished.iter().map(|file| file.bytes).sum::<u64>() >= FILE_BYTES as u64
     }
 
     async fn commit(&mut self, progress: &mut Progress) -> Result<()> {
         crash::point("before-commit");
-        self.finish_file().await?;
-        if !self.finished.is_empty() {
-            folder::sync(&self.folder.pending).await?;
-        }
+        block_in_place(|| {
+            self.open
+                .keys()
+                .cloned()
+                .collect::<Vec<_>>()
+                .iter()
+                .try_for_each(|partition| self.finish_file(partition))?;
+            let (files, pending) = (&self.folder.files, &self.folder.pending);
+            if self.finished.is_empty() {
+                Ok(())
+            } else {
+                files.storage.sync(pending).map_err(files.cannot("write", pending))
+            }
+        })?;
         progress.files.append(&mut self.finished);
         progress.written = progress.files.iter().map(|file| file.rows).sum();
         Ok(())
     }
 
     async fn acknowledged(&mut self, progress: &Progress) -> Result<()> {
-        if self.plan.draft.is_staged() { Ok(()) } else { self.folder.reveal(&progress.files).await }
+        if !self.plan.draft.is_staged() {
+            block_in_place(|| self.folder.reveal(&progress.files[self.revealed..]))?;
+            self.revealed = progress.files.len();
+        }
+        Ok(())
     }
 }

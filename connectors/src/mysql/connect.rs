@@ -9,9 +9,10 @@ use tranche_common::address::Address;
 use tranche_common::range::KeyPart;
 use tranche_common::{Error, ErrorKind, Result};
 
-use super::wire::{Cell, Checks, Connection, Login, Tls};
+use super::wire::{Cell, Connection, Login, Tls};
 use super::{MySql, read};
 use crate::sql::{Intent, Row, Session, first_host};
+use crate::tls::{self, Checks};
 use crate::tunnel::Socket;
 
 const PORT: u16 = 3306;
@@ -81,7 +82,9 @@ async fn connect(address: &Address, host: String, port: Option<u16>, near: Optio
     };
     // One file may hold both.
     let identity = certificate.zip(key.or(certificate));
-    login.tls = checks.map(|checks| Tls::new(checks, !mode.starts_with("prefer"), authority, identity)).transpose()?;
+    let config = checks.map(|checks| tls::config(checks, authority, identity)).transpose()?;
+    login.tls = config
+        .map(|config| Tls { connector: std::sync::Arc::new(config).into(), is_required: !mode.starts_with("prefer") });
 
     let unreachable = |error: std::io::Error| Error::passing(error.to_string());
     let stream = match (near.and_then(|near| near.parse::<SocketAddr>().ok()), socket) {

@@ -111,7 +111,7 @@ pub async fn narrow<S: Reads>(
     }
     table.filter = delta.filter;
     table.delta = Some(Delta {
-        next: Watermark { passed: passed.map(|passed| scale.show(passed)), has_started: true },
+        next: Watermark { passed: passed.map(|passed| scale.show(passed)), has_started: true, ..Watermark::default() },
         may_be_open: highest.is_some_and(|highest| scale.may_be_open(highest, clocks[0])),
     });
     Ok(())

@@ -17,7 +17,8 @@ async fn ranges(errands: &Errands, plan: &TablePlan) -> Result<Vec<PlannedRange>
     let mut planned = Vec::new();
     for range in first_ranges(&plan.source, Sizes::of(plan, slots).range_rows) {
         if !range.uncut {
-            let estimated_rows = if range.bounds.nulls { 0 } else { plan.source.rows };
+            let of_files = range.bounds.pieces.iter().map(|piece| piece.rows).reduce(|sum, rows| sum + rows);
+            let estimated_rows = of_files.unwrap_or(if range.bounds.nulls { 0 } else { plan.source.rows });
             planned.push(PlannedRange { keys: range.bounds.to_string(), estimated_rows, cut_later: false });
             continue;
         }

@@ -8,7 +8,7 @@ use tranche_common::schema::TableName;
 use tranche_common::sink::Abilities;
 use tranche_common::source::{Entry, EntryKind, Listing};
 use tranche_common::{Error, Result, nearest};
-use tranche_proto::{Job, Settings, Table};
+use tranche_proto::{Incremental, Job, Mode, Settings, Table};
 use wildmatch::WildMatch;
 
 struct Resolver<'a> {
@@ -112,6 +112,13 @@ impl<'a> Resolver<'a> {
     }
 
     fn resolve(&self) -> Result<(Vec<TableSpec>, Vec<String>)> {
+        if self.listing.engine == "files" {
+            let specs = self.specs_of_files()?;
+            return self.check(&specs).map(|()| (specs, Vec::new()));
+        }
+        if !self.job.files.is_empty() {
+            return Err(Error::invalid("`files` needs a store of files as the source"));
+        }
         let mut warnings = Vec::new();
         let every = [Table { from: "*".into(), ..Table::default() }];
         let entries = if self.job.tables.is_empty() { &every[..] } else { &self.job.tables };
@@ -160,6 +167,69 @@ impl<'a> Resolver<'a> {
         Ok((specs, warnings))
     }
 
+    /// A store of files has no list of tables: an entry's glob makes one.
+    fn specs_of_files(&self) -> Result<Vec<TableSpec>> {
+        let (job, is_excluded) =
+            (self.job, |name: &str| self.job.exclude_tables.iter().any(|text| WildMatch::new(text).matches(name)));
+        if !job.files.is_empty() && !self.abilities.files {
+            return Err(Error::invalid(
+                "`files` needs a store of files as the sink. Name them under `tables` to load their rows",
+            ));
+        }
+        let found =
+            self.listing.entries.iter().filter(|entry| entry.in_scope && job.tables.is_empty() && job.files.is_empty());
+        let every = found
+            .filter(|entry| !is_excluded(&entry.name.name))
+            .map(|entry| Table { from: entry.name.name.clone(), ..Table::default() });
+        let tables = job.tables.iter().cloned().chain(every).map(|entry| {
+            let plain = entry
+                .from
+                .split('/')
+                .rfind(|part| !part.is_empty() && !part.starts_with(['*', '?', '[', '{']) && !part.contains('='));
+            let name = plain
+                .and_then(|part| part.split(['.', '*', '?', '[', '{']).next())
+                .unwrap_or_default()
+                .trim_end_matches(['-', '_']);
+            let spec = self.spec(&entry, Some(&TableName::new(None, name)));
+            if spec.to.name.is_empty() {
+                return Err(Error::invalid(format!("`{}` needs `to`, the name of its target", entry.from)));
+            }
+            Ok(TableSpec { from: Some(TableName::new(None, &entry.from)), from_label: entry.from, ..spec })
+        });
+        let defaults = job.settings.clone().unwrap_or_default();
+        let files = job.files.iter().map(|files| {
+            let incremental =
+                files.incremental.then(|| Incremental { column: "true".into(), ..Incremental::default() });
+            let (mode, min_age) = (
+                Some(Mode::InsertDirect.into()),
+                Some(files.min_age.clone()).filter(|age| !age.is_empty()).or(defaults.min_age.clone()),
+            );
+            Ok(TableSpec {
+                from: Some(TableName::new(None, &files.from)),
+                // Several entries may fill one folder.
+                to: TableName::new(Some(&files.from), &files.to),
+                from_label: files.from.clone(),
+                to_label: files.to.clone(),
+                settings: Settings {
+                    mode,
+                    incremental,
+                    min_age,
+                    verify: defaults.verify,
+                    bad_rows: defaults.bad_rows.clone(),
+                    ..Settings::default()
+                },
+                files: Some(files.clone()),
+                ..TableSpec::default()
+            })
+        });
+        match tables.chain(files).collect::<Result<Vec<_>>>()? {
+            specs if specs.is_empty() => {
+                Err(Error::invalid("the source holds no file of data. Name files under `tables` or `files`"))
+            }
+            specs => Ok(specs),
+        }
+    }
+
     /// The tables that inherit from this one, at any depth.
     fn heirs(&self, name: &TableName) -> BTreeSet<&'a TableName> {
         let tables = self.listing.entries.iter().filter(|heir| heir.kind == EntryKind::Table);
@@ -168,15 +238,8 @@ impl<'a> Resolver<'a> {
     }
 
     fn nothing_matches(&self, pattern: &str) -> Error {
-        match self.listing.engine.as_str() {
-            "files" => {
-                Error::invalid("this version of Tranche reads only databases. A SQLite file is given as sqlite://PATH")
-            }
-            _ if self.job.tables.is_empty() => {
-                Error::invalid("the source lists no table. Check the database's name, and the user's rights")
-            }
-            _ => self.not_found(pattern),
-        }
+        let empty = || Error::invalid("the source lists no table. Check the database's name, and the user's rights");
+        if self.job.tables.is_empty() { empty() } else { self.not_found(pattern) }
     }
 
     fn spec(&self, entry: &Table, from: Option<&TableName>) -> TableSpec {
@@ -189,6 +252,7 @@ impl<'a> Resolver<'a> {
             from: from.cloned(),
             entry: Table { from: String::new(), settings: None, ..entry.clone() },
             only: false,
+            files: None,
             to,
             to_label,
             settings,
@@ -238,6 +302,14 @@ impl<'a> Resolver<'a> {
                     modes.join(", ")
                 )));
             }
+            let Settings { read_as, min_age, .. } = &spec.settings;
+            if self.listing.engine != "files" && (read_as.is_some() || min_age.is_some())
+                || !self.abilities.files && !spec.partition_by().is_empty()
+            {
+                return Err(Error::invalid(
+                    "`readAs` and `minAge` need files as the source, and `partitionBy` needs them as the sink",
+                ));
+            }
             check_incremental(spec).map_err(|error| error.context(&spec.from_label))?;
             let target =
                 if self.abilities.folds_case { spec.to.to_string().to_lowercase() } else { spec.to.to_string() };
@@ -255,8 +327,6 @@ impl<'a> Resolver<'a> {
 
 #[cfg(test)]
 mod tests {
-    use tranche_proto::Mode;
-
     use super::*;
 
     fn resolve(job: &str, sink: &str) -> Result<String> {

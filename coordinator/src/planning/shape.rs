@@ -5,7 +5,7 @@ use tranche_common::job::{ModeExt, apply_names};
 use tranche_common::kind::Kind;
 use tranche_common::plan::{Draft, Feed, TableSpec};
 use tranche_common::schema::{Column, DefaultValue, Definition, ForeignKey, Index, IndexPart, position_of};
-use tranche_common::source::SourceTable;
+use tranche_common::source::{FILE_PATH_COLUMN, SourceTable};
 use tranche_common::{Error, Result};
 use tranche_proto::{AddedColumn, Variable};
 
@@ -90,13 +90,18 @@ fn added(
         let (column, feed) = copied(spec, source, source.find(&added.column, "addColumns")?, name.to_owned())?;
         return Ok((Column { counter: false, generated: false, default: None, updates_itself: false, ..column }, feed));
     }
+    if added.variable() == Variable::FilePath {
+        let index = source.columns.iter().position(|column| column.name == FILE_PATH_COLUMN);
+        let origin = Origin::Column(index.ok_or_else(|| Error::invalid("`filePath` needs files as the source"))?);
+        return Ok((Column::new(name, Kind::TEXT), Feed { origin, cast: None }));
+    }
     let started_at = chrono::DateTime::from_timestamp_millis(facts.started_at as i64).unwrap_or_default();
     let (text, kind) = match added.variable() {
         Variable::RunId => (facts.run.clone(), Kind::TEXT),
         Variable::JobName => (facts.job_name.clone(), Kind::TEXT),
         Variable::Table => (spec.from_label.clone(), Kind::TEXT),
         Variable::StartedAt => (started_at.format("%F %T+00").to_string(), Kind::TimestampTz { digits: 6 }),
-        Variable::Unspecified => (added.value.clone().unwrap_or_default(), Kind::TEXT),
+        Variable::Unspecified | Variable::FilePath => (added.value.clone().unwrap_or_default(), Kind::TEXT),
     };
     Ok((Column::new(name, kind), Feed { origin: Origin::Constant(text), cast: None }))
 }
@@ -131,7 +136,8 @@ pub fn draft(spec: &TableSpec, table: &SourceTable, survey: &Survey, facts: &Run
     for (key, names) in named {
         names.into_iter().try_for_each(|name| source.find(name, key).map(drop))?;
     }
-    let mut order: Vec<_> = (0..source.columns.len()).collect();
+    let mut order: Vec<_> =
+        (0..source.columns.len()).filter(|index| source.columns[*index].name != FILE_PATH_COLUMN).collect();
     order.sort_by_key(|index| position_of(&source.columns[*index].name, entry.columns.iter().map(String::as_str)));
     let kept = order
         .into_iter()
@@ -154,6 +160,7 @@ pub fn draft(spec: &TableSpec, table: &SourceTable, survey: &Survey, facts: &Run
     if draft.must_stage && spec.mode().is_direct() {
         draft.warnings.push("it is read by position, so its rows are staged and appear together".into());
     }
+    draft.must_stage |= spec.is_single_file() && survey.abilities.files;
     let mut foreign_keys = Vec::new();
     for key in source.foreign_keys.iter().filter(|_| !survey.abilities.files) {
         match foreign_key(spec, source, survey, key) {

@@ -46,7 +46,7 @@ impl Run {
                     run: self.record.id.clone(),
                     ticket: self.last_epoch,
                     job: self.job.clone(),
-                    delivery: table.delivery(),
+                    delivery: Delivery { plan: table.plan.clone(), ..table.delivery() },
                     snapshot: self.snapshots.id(),
                     reader: self.pinned_to(Work::Copy(id, 0)).map(str::to_owned),
                 });

@@ -149,7 +149,7 @@ impl Run {
         let mut rest = None;
         if progress.end == Some(Ending::HandedBack) && progress.cursor != bounds.high {
             let high = std::mem::replace(&mut bounds.high, progress.cursor.clone());
-            let bounds = Bounds { low: progress.cursor.clone(), high, nulls: bounds.nulls };
+            let bounds = Bounds { low: progress.cursor.clone(), high, ..bounds.clone() };
             let (range, write) = table.add_range(RangeRecord { bounds, uncut: true, ..RangeRecord::default() });
             change.extend([write, table.save()]);
             rest = Some(Work::Split(id, range));
@@ -314,7 +314,10 @@ impl Run {
         for id in tables {
             let Some(table) = self.tables.get_mut(&id) else { continue };
             let (spec, delta) = (table.plan.spec(), table.plan.source.delta.as_ref());
-            let watermark = delta.map(|delta| watermarks::save(&self.job, spec, delta.next.clone()));
+            let mut change =
+                delta.map(|delta| watermarks::save(&self.job, spec, delta.next.clone())).unwrap_or_default();
+            let watermark = change.pop();
+            self.changes.extend(change.into_iter().map(|page| vec![page]));
             table.record.phase = if spec.entry.after.is_empty() { Phase::CleanUp } else { Phase::After };
             self.changes.push(watermark.into_iter().chain([table.save()]).collect());
             self.queue_table(id);

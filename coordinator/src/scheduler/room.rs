@@ -34,6 +34,8 @@ pub struct Need {
     location: Location,
     place: String,
     cap: Option<u32>,
+    /// Rows pass through a store, so the writer need not listen.
+    is_staged: bool,
 }
 
 impl Need {
@@ -47,7 +49,13 @@ impl Need {
                 Some(path) => Location::Disk(path.to_owned()),
                 None => Location::Network,
             };
-            Self { labels, location, place: job.place(end), cap: connection.max_connections }
+            Self {
+                labels,
+                location,
+                place: job.place(end),
+                cap: connection.max_connections,
+                is_staged: !job.staging.is_empty(),
+            }
         })
     }
 
@@ -185,10 +193,12 @@ impl<'a> Room<'a> {
                 if let Some(end) = (0..2).find(|end| lacks(*end)) {
                     return Err(self.lacking(&want.needs[end], ["source", "sink"][end]));
                 }
-                let writer = self.freest(want.booking, |worker| writes(worker) && !worker.offer.flight_url.is_empty());
+                let writer = self.freest(want.booking, |worker| {
+                    writes(worker) && (want.needs[1].is_staged || !worker.offer.flight_url.is_empty())
+                });
                 let writer = writer.ok_or_else(|| {
                     Error::invalid("no worker opens both ends, and none that opens the sink takes rows from another")
-                        .advise("Start those with `--listen`")
+                        .advise("Start those with `--listen`, or give the job `staging`")
                 })?;
                 let reader = self.freest(want.booking, reads).flatten();
                 if want.booking == Booking::Snapshot { reader.zip(Some(None)) } else { writer.zip(reader.map(Some)) }

@@ -107,7 +107,7 @@ impl Run {
     fn table_step(&mut self, id: TableId) -> Step {
         self.note(id, |record| record.phase == Phase::Prepare && !std::mem::replace(&mut record.touched, true));
         let table = &self.tables[&id];
-        let plan = table.plan.clone();
+        let plan = table.brief.clone();
         match table.record.phase {
             Phase::Unplanned | Phase::Design => Step::Design(Box::new(plan.draft.clone())),
             Phase::Prepare | Phase::Copy => Step::Prepare { plan, resumed: table.record.phase == Phase::Copy },
@@ -125,7 +125,7 @@ impl Run {
             record.read_under.replace(shared) != Some(shared)
         });
         let table = &self.tables[&id];
-        let (plan, stored) = (table.plan.clone(), &table.ranges[&range]);
+        let (plan, stored) = (table.brief.clone(), &table.ranges[&range]);
         let sizes = Sizes::of(&plan, self.job.slots());
         let page_rows = sizes.page_rows.min(self.pace.rows_for_each(self.job.slots(), plan.source.row_bytes));
         Step::Copy(Box::new(CopyRange {

@@ -17,6 +17,8 @@ const RANGE_BYTES: u64 = 128 << 20;
 const PAGE_BYTES: u64 = 32 << 20;
 /// A smaller range would cost more in set-up and small files than it gains in balance.
 const FEWEST_RANGE_ROWS: u64 = 50_000;
+const MOST_RANGE_FILES: usize = 250;
+const RANGE_FILE_BYTES: u64 = 16 << 20;
 const RANGES_FOR_EACH_SLOT: u64 = 4;
 
 pub struct Table {
@@ -24,6 +26,8 @@ pub struct Table {
     pub record: TableRecord,
     /// Empty while the table is unplanned, and once it is done.
     pub plan: Arc<TablePlan>,
+    /// The plan without its lists of files, which would burden every task.
+    pub brief: Arc<TablePlan>,
     pub ranges: BTreeMap<RangeId, RangeRecord>,
     /// The sink was prepared since the run last started.
     pub prepared: bool,
@@ -51,8 +55,26 @@ impl Sizes {
     }
 }
 
+/// Deals files out in order. A table with no key takes them all in one range.
+fn ranges_of_files(table: &SourceTable, range_rows: u64) -> Vec<RangeRecord> {
+    let (mut ranges, mut rows, mut bytes) = (vec![RangeRecord::default()], 0, 0);
+    for piece in &table.pieces {
+        let is_full = ranges.last().is_some_and(|range| range.bounds.pieces.len() >= MOST_RANGE_FILES);
+        if (is_full || rows >= range_rows || bytes >= RANGE_FILE_BYTES) && !table.access.key.is_empty() {
+            ranges.push(RangeRecord::default());
+            (rows, bytes) = (0, 0);
+        }
+        (rows, bytes) = (rows + piece.rows, bytes + piece.bytes);
+        ranges.last_mut().into_iter().for_each(|range| range.bounds.pieces.push(piece.clone()));
+    }
+    ranges
+}
+
 /// Ranges that cover the table whatever it holds.
 pub fn first_ranges(table: &SourceTable, range_rows: u64) -> Vec<RangeRecord> {
+    if table.definition.engine == "files" {
+        return ranges_of_files(table, range_rows);
+    }
     let access = &table.access;
     // A range that cannot be handed back is not left to an estimate.
     let is_large = table.rows > range_rows || !access.unique;
@@ -66,7 +88,7 @@ pub fn pieces(bounds: &Bounds, cuts: &[Cut]) -> Vec<RangeRecord> {
     let mut low = bounds.low.clone();
     let highs = cuts.iter().take(cuts.len().saturating_sub(1)).map(|cut| cut.high.clone()).chain([bounds.high.clone()]);
     let pieces = highs.enumerate().map(|(index, high)| RangeRecord {
-        bounds: Bounds { low: std::mem::replace(&mut low, high.clone()), high, nulls: bounds.nulls },
+        bounds: Bounds { low: std::mem::replace(&mut low, high.clone()), high, ..bounds.clone() },
         uncut: cuts.len() > 1 && cuts[index].again,
         progress: Progress::default(),
     });
@@ -75,7 +97,15 @@ pub fn pieces(bounds: &Bounds, cuts: &[Cut]) -> Vec<RangeRecord> {
 
 impl Table {
     pub fn new(key: String, record: TableRecord) -> Self {
-        Self { key, record, plan: Arc::default(), ranges: BTreeMap::new(), prepared: false, reopened: 0 }
+        Self {
+            key,
+            record,
+            plan: Arc::default(),
+            brief: Arc::default(),
+            ranges: BTreeMap::new(),
+            prepared: false,
+            reopened: 0,
+        }
     }
 
     /// `parts` are the records below the table's key, in order.
@@ -88,7 +118,7 @@ impl Table {
         let pages = parts.iter().filter(|(key, _)| key.starts_with(&plan_key)).enumerate();
         let pages =
             pages.take_while(|(page, (key, _))| *key == format!("{plan_key}{page:04}")).map(|(_, (_, page))| &page[..]);
-        table.plan = serde_json::from_slice(&pages.collect::<Vec<_>>().concat())?;
+        table.keep_plan(serde_json::from_slice(&pages.collect::<Vec<_>>().concat())?);
         table.record.totals = Totals { estimated: table.plan.source.rows, ..Totals::default() };
         for (key, value) in parts {
             let id = key.strip_prefix(&range_key).and_then(|id| id.parse().ok());
@@ -97,6 +127,12 @@ impl Table {
             }
         }
         Ok(table)
+    }
+
+    fn keep_plan(&mut self, plan: TablePlan) {
+        let source = SourceTable { pieces: Vec::new(), delta: None, ..plan.source.clone() };
+        self.brief = Arc::new(TablePlan { source, draft: plan.draft.clone(), target: plan.target.clone() });
+        self.plan = Arc::new(plan);
     }
 
     fn plan_key(&self) -> String {
@@ -121,7 +157,7 @@ impl Table {
         self.record.spec = plan.spec().clone();
         self.record.totals.estimated = plan.source.rows;
         let (key, text) = (self.plan_key(), serde_json::to_vec(&plan).unwrap_or_default());
-        self.plan = Arc::new(plan);
+        self.keep_plan(plan);
         let pages = text
             .chunks(PLAN_PAGE_BYTES)
             .enumerate()
@@ -178,7 +214,7 @@ impl Table {
 
     pub fn delivery(&self) -> Delivery {
         let ranges = self.ranges.iter().map(|(id, range)| (*id, range.progress.clone())).collect();
-        Delivery { plan: self.plan.clone(), ranges, replaces: self.record.replaces.clone() }
+        Delivery { plan: self.brief.clone(), ranges, replaces: self.record.replaces.clone() }
     }
 
     pub fn is_failed(&self) -> bool {

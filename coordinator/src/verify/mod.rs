@@ -62,10 +62,13 @@ impl<'a> Comparison<'a> {
     ) -> Result<Self> {
         let written = errands.ask(Step::Written { draft: plan.draft.clone().into(), delivery }).await;
         let written = outcome!(written, Outcome::Inspected(table) => *table)?;
-        let (pairing, mut ranges) = (Pairing::new(plan, written, snapshot)?, [Vec::new(), Vec::new()]);
-        for (side, ranges) in pairing.sides.iter().zip(&mut ranges) {
+        let (mut pairing, mut ranges) = (Pairing::new(plan, written, snapshot)?, [Vec::new(), Vec::new()]);
+        for (side, ranges) in pairing.sides.iter_mut().zip(&mut ranges) {
             let rows = Sizes::of_table(&side.table, plan.spec(), errands.job.slots()).range_rows;
             *ranges = cut_whole(errands, &side.table, rows, |bounds| scan(side, bounds, Scan::Cut(rows))).await?;
+            // The ranges have them now.
+            let table = &mut Arc::make_mut(side).table;
+            (table.pieces, table.delta) = Default::default();
         }
         let rows = pairing.sides.iter().map(|side| side.table.rows).max().unwrap_or_default();
         Ok(Self { errands, pairing, ranges, buckets: (rows / ROWS_IN_A_BUCKET).clamp(BUCKETS.0, BUCKETS.1) as usize })

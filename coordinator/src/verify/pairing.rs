@@ -24,7 +24,7 @@ pub struct Pairing {
 
 /// The sink's own kind, since the copy put each value into that or refused it.
 fn kind_and_form(source: &Column, sink: &Column, engines: [&str; 2]) -> (Kind, Form) {
-    let is_same = engines[0] == engines[1] && source.type_name == sink.type_name;
+    let is_same = engines[0] == engines[1] && engines[0] != "files" && source.type_name == sink.type_name;
     let kind = match &sink.kind {
         Kind::List(_) if engines[1] != "files" => Kind::Verbatim,
         Kind::Interval
@@ -40,7 +40,7 @@ fn kind_and_form(source: &Column, sink: &Column, engines: [&str; 2]) -> (Kind, F
         engines[1] != "sqlite" && ["character(", "char(", "bpchar"].iter().any(|name| sink.type_name.starts_with(name));
     let form = match kind {
         _ if is_same => Form::Exact,
-        Kind::Json if engines[1] != "files" => Form::Json,
+        Kind::Json => Form::Json,
         _ if is_padded => Form::Padded,
         _ => Form::Exact,
     };

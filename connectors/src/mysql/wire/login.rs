@@ -6,8 +6,8 @@ use mysql_common::packets::{AuthPlugin, AuthSwitchRequest, HandshakePacket, Hand
 use mysql_common::proto::MySerialize;
 use tranche_common::{Error, Result};
 
-use super::packets::{Io, Packets, garbled};
-use super::{Connection, Tls};
+use super::Connection;
+use super::packets::{Io, Packets, broken, garbled, tls_failed};
 
 const LARGEST_PACKET: u32 = 1 << 30;
 const NONCE_BYTES: usize = 20;
@@ -21,6 +21,12 @@ const ABILITIES: Can = Can::CLIENT_PROTOCOL_41
     .union(Can::CLIENT_MULTI_RESULTS)
     .union(Can::CLIENT_PLUGIN_AUTH)
     .union(Can::CLIENT_FOUND_ROWS);
+
+pub struct Tls {
+    pub connector: tokio_rustls::TlsConnector,
+    /// Else a server that has none is used without.
+    pub is_required: bool,
+}
 
 pub struct Login<'a> {
     pub host: &'a str,
@@ -62,9 +68,10 @@ impl Login<'_> {
                 if !packets.is_drained() {
                     return Err(garbled());
                 }
-                packets.stream = Box::new(tls.start(self.host, packets.stream).await?);
+                let name = self.host.to_owned().try_into().map_err(tls_failed)?;
+                packets.stream = Box::new(tls.connector.connect(name, packets.stream).await.map_err(broken)?);
             }
-            Some(tls) if tls.is_required => return Err(super::tls::failed("the server does not offer it")),
+            Some(tls) if tls.is_required => return Err(tls_failed("the server does not offer it")),
             _ => {}
         }
         let mut nonce = greeting.nonce();

@@ -4,18 +4,16 @@
 mod login;
 mod packets;
 mod row;
-mod tls;
 
 use std::collections::HashMap;
 
-pub use login::Login;
+pub use login::{Login, Tls};
 use mysql_common::constants::{ColumnType, Command, StatusFlags};
 use mysql_common::io::ParseBuf;
 use mysql_common::packets::Column;
 use packets::{Packets, garbled};
 use row::Bytes;
 pub use row::{Cell, Cells, Layout};
-pub use tls::{Checks, Tls};
 use tranche_common::Result;
 use tranche_common::range::KeyPart;
 

@@ -21,9 +21,13 @@ pub fn garbled() -> Error {
     Error::failed("the server's answer is not in MySQL's protocol")
 }
 
+pub fn tls_failed(cause: impl std::fmt::Display) -> Error {
+    Error::failed(format!("TLS failed: {cause}")).advise("`ssl-mode` and `ssl-ca` say what is checked")
+}
+
 pub fn broken(error: io::Error) -> Error {
     match error.kind() {
-        io::ErrorKind::InvalidData => super::tls::failed(error),
+        io::ErrorKind::InvalidData => tls_failed(error),
         _ => Error::passing(error.to_string()),
     }
 }

@@ -1,4 +1,4 @@
-//! TLS that checks as much of the server's certificate as `ssl-mode` asks.
+//! TLS that checks as much of the server's certificate as the URL asks.
 
 use std::sync::Arc;
 
@@ -9,26 +9,14 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
-use tokio_rustls::{TlsConnector, rustls};
+use tokio_rustls::rustls;
 use tranche_common::{Error, Result};
-
-use super::packets::{Io, broken};
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Checks {
     Nothing,
     Authority,
     AuthorityAndName,
-}
-
-pub struct Tls {
-    connector: TlsConnector,
-    /// Else a server that has none is used without.
-    pub is_required: bool,
-}
-
-pub fn failed(cause: impl std::fmt::Display) -> Error {
-    Error::failed(format!("TLS failed: {cause}")).advise("`ssl-mode` and `ssl-ca` say what is checked")
 }
 
 #[derive(Debug)]
@@ -90,43 +78,32 @@ impl Verifier {
     }
 }
 
-impl Tls {
-    /// `identity` is the files of a certificate and of its key. With no `authority`, the system's are trusted.
-    pub fn new(
-        checks: Checks,
-        is_required: bool,
-        authority: Option<&str>,
-        identity: Option<(&str, &str)>,
-    ) -> Result<Self> {
-        let unreadable = |path: &str, error| Error::invalid(format!("cannot read {path} as PEM: {error}"));
-        let certificates = |path| {
-            CertificateDer::pem_file_iter(path)
-                .and_then(Iterator::collect::<Result<Vec<_>, _>>)
-                .map_err(|error| unreadable(path, error))
-        };
-        let mut roots = RootCertStore::empty();
-        if checks >= Checks::Authority {
-            roots.add_parsable_certificates(
-                authority.map_or_else(|| Ok(rustls_native_certs::load_native_certs().certs), certificates)?,
-            );
+/// `identity` is the files of a certificate and of its key. With no `authority`, the system's are trusted.
+pub fn config(checks: Checks, authority: Option<&str>, identity: Option<(&str, &str)>) -> Result<ClientConfig> {
+    let failed = |error| Error::invalid(format!("cannot set up TLS: {error}"));
+    let unreadable = |path: &str, error| Error::invalid(format!("cannot read {path} as PEM: {error}"));
+    let certificates = |path| {
+        CertificateDer::pem_file_iter(path)
+            .and_then(Iterator::collect::<Result<Vec<_>, _>>)
+            .map_err(|error| unreadable(path, error))
+    };
+    let mut roots = RootCertStore::empty();
+    if checks >= Checks::Authority {
+        roots.add_parsable_certificates(
+            authority.map_or_else(|| Ok(rustls_native_certs::load_native_certs().certs), certificates)?,
+        );
+    }
+    #[allow(deprecated, reason = "the other drivers use ring too")]
+    let provider = Arc::new(ring::default_provider());
+    let verifier = Arc::new(Verifier { checks, roots, algorithms: provider.signature_verification_algorithms });
+    let builder =
+        ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().map_err(failed)?;
+    let builder = builder.dangerous().with_custom_certificate_verifier(verifier);
+    Ok(match identity {
+        Some((certificate, key)) => {
+            let key = PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable(key, error))?;
+            builder.with_client_auth_cert(certificates(certificate)?, key).map_err(failed)?
         }
-        #[allow(deprecated, reason = "the other drivers use ring too")]
-        let provider = Arc::new(ring::default_provider());
-        let verifier = Arc::new(Verifier { checks, roots, algorithms: provider.signature_verification_algorithms });
-        let builder =
-            ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().map_err(failed)?;
-        let builder = builder.dangerous().with_custom_certificate_verifier(verifier);
-        let config = match identity {
-            Some((certificate, key)) => {
-                let key = PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable(key, error))?;
-                builder.with_client_auth_cert(certificates(certificate)?, key).map_err(failed)?
-            }
-            None => builder.with_no_client_auth(),
-        };
-        Ok(Self { connector: Arc::new(config).into(), is_required })
-    }
-
-    pub async fn start(&self, host: &str, stream: Box<dyn Io>) -> Result<impl Io + use<>> {
-        self.connector.connect(ServerName::try_from(host.to_owned()).map_err(failed)?, stream).await.map_err(broken)
-    }
+        None => builder.with_no_client_auth(),
+    })
 }

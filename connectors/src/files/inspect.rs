@@ -1,0 +1,227 @@
+//! Works out a table's columns from its newest files.
+
+use indexmap::IndexMap;
+use tranche_common::kind::Kind;
+use tranche_common::plan::TableSpec;
+use tranche_common::range::Piece;
+use tranche_common::schema::{Column, Definition, position_of};
+use tranche_common::source::{Access, FILE_PATH_COLUMN, KeyColumn, SourceTable};
+use tranche_common::{Error, Result};
+use tranche_proto::{Format, NewColumns, Variable};
+
+use super::Files;
+use super::find::{keep_due, piece};
+use super::read::{GUESSED, Opened, Reading, partitions};
+use crate::formats::infer::Guess;
+use crate::formats::packing::{archive_stem, compression_of};
+use crate::formats::records::{Record, Token, wrong};
+use crate::formats::{columns, format_of, parquet};
+
+const SAMPLED_FILES: usize = 20;
+const SAMPLED_ROWS: u64 = 100_000;
+const SAMPLED_BYTES: usize = 64 << 20;
+const PIECE_BYTES: u64 = 32 << 20;
+
+#[derive(Default)]
+struct Sample {
+    /// With the kind that a file declares, or else one guessed from the values.
+    columns: IndexMap<String, (Option<Kind>, Guess)>,
+    rows: u64,
+    bytes: usize,
+    /// Of a file whose first row does not fit its header.
+    flaw: Option<String>,
+}
+
+impl Sample {
+    fn place(&mut self, name: &str) -> usize {
+        let known = position_of(name, self.columns.keys().map(String::as_str));
+        known.unwrap_or_else(|| self.columns.insert_full(name.to_owned(), Default::default()).0)
+    }
+
+    /// Names that differ only in case are one column, unless one file has both.
+    fn places(&mut self, names: &[String], places: &mut Vec<usize>) {
+        for name in &names[places.len()..] {
+            let place = Some(self.place(name)).filter(|place| !places.contains(place));
+            places.push(place.unwrap_or_else(|| self.columns.insert_full(name.clone(), Default::default()).0));
+        }
+    }
+
+    fn take(&mut self, path: &str, opened: Opened, reading: &Reading, most_rows: u64) -> std::io::Result<()> {
+        let mut places = Vec::new();
+        match opened {
+            Opened::Batches(schema, _) => {
+                self.places(&schema.fields().iter().map(|field| field.name().clone()).collect::<Vec<_>>(), &mut places);
+                for (field, place) in schema.fields().iter().zip(places) {
+                    let (known, seen) = (&mut self.columns[place].0, columns::kind(field));
+                    *known = Some(match (known.take(), seen) {
+                        (Some(known), seen)
+                            if known != seen && matches!((&known, &seen), (Kind::Int { .. }, Kind::Int { .. })) =>
+                        {
+                            Kind::INT64
+                        }
+                        (Some(Kind::Float), Kind::Double) => Kind::Double,
+                        (known, seen) => known.unwrap_or(seen),
+                    });
+                }
+            }
+            Opened::Records(mut records) => {
+                let (mut record, mut good, mut flaw) = (Record::default(), 0, None);
+                let is_bounded = reading.keys.sample_rows.is_none();
+                for _ in 0..most_rows {
+                    if is_bounded && self.bytes > SAMPLED_BYTES && good > 0 || !records.next(&mut record)? {
+                        break;
+                    }
+                    self.places(records.names(), &mut places);
+                    if record.flaw.is_some() {
+                        flaw = flaw.or(record.flaw.take());
+                        continue;
+                    }
+                    for (index, token, span) in &record.fields {
+                        if str::from_utf8(&record.data[span.clone()]).is_err() {
+                            return Err(wrong(
+                                record.line,
+                                "it is not UTF-8. Name its `encoding` in `readAs`, such as windows-1252",
+                            ));
+                        }
+                        self.columns[places[*index]].1.see(
+                            &record.data[span.clone()],
+                            *token,
+                            &reading.keys.date_format,
+                        );
+                    }
+                    self.bytes += record.fields.last().map_or(0, |(.., span)| span.end) + record.fields.len();
+                    good += 1;
+                }
+                self.places(records.names(), &mut places);
+                self.rows += good;
+                self.flaw = self
+                    .flaw
+                    .take()
+                    .or(flaw.filter(|_| good == 0).map(|flaw| format!("the first row of {path} {flaw}")));
+            }
+        }
+        for (name, value) in partitions(path) {
+            let place = self.place(&name);
+            value.into_iter().for_each(|value| self.columns[place].1.see(value.as_bytes(), Token::Bare, ""));
+        }
+        Ok(())
+    }
+}
+
+pub fn by_files() -> Access {
+    Access {
+        key: vec![KeyColumn { column: None, sql: "file".into(), descending: false, nullable: false }],
+        ..Access::default()
+    }
+}
+
+impl Files {
+    /// A large Parquet file is cut between its row groups.
+    fn cut(&self, whole: Piece, reading: &Reading) -> Result<Vec<Piece>> {
+        let is_plain = compression_of(&whole.path).0 == whole.path && archive_stem(&whole.path).is_none();
+        if whole.bytes <= 2 * PIECE_BYTES && reading.range_rows.is_none()
+            || !is_plain
+            || reading.format(&whole.path) != Some(Format::Parquet)
+        {
+            return Ok(vec![whole]);
+        }
+        let footer =
+            parquet::footer(&*self.storage, &whole.path, whole.bytes).map_err(self.cannot("read", &whole.path))?;
+        let mut pieces: Vec<(Piece, u64)> = Vec::new();
+        for (index, group) in footer.metadata().row_groups().iter().enumerate() {
+            let open = pieces
+                .pop_if(|(piece, bytes)| *bytes < PIECE_BYTES && piece.rows < reading.range_rows.unwrap_or(u64::MAX));
+            let (first, rows, bytes) =
+                open.map_or((index, 0, 0), |(piece, bytes)| (piece.groups.unwrap_or_default().0, piece.rows, bytes));
+            let piece =
+                Piece { groups: Some((first, index + 1)), rows: rows + group.num_rows() as u64, ..whole.clone() };
+            pieces.push((piece, bytes + group.compressed_size() as u64));
+        }
+        Ok(pieces.into_iter().map(|(piece, _)| piece).collect())
+    }
+
+    pub(super) fn inspect_table(&self, spec: &TableSpec) -> Result<SourceTable> {
+        let entry = &spec.entry;
+        if !entry.query.is_empty() || !entry.r#where.is_empty() || !entry.split_by.is_empty() {
+            return Err(Error::invalid(
+                "files have no `query`, `where` or `splitBy`. Choose them with a glob in `from`",
+            ));
+        }
+        let reading = Reading {
+            keys: spec.settings.read_as.clone().unwrap_or_default(),
+            ignores_new: !entry.columns.is_empty() || spec.settings.new_columns() == NewColumns::Ignore,
+            range_rows: spec.settings.range_rows,
+        };
+        let pattern = spec.from.as_ref().map(|from| from.name.as_str()).unwrap_or_default();
+        let found = self.find(pattern, false)?;
+        let is_folder = found.base == pattern.trim_matches('/');
+        let mut files = found.files;
+        files.retain(|file| {
+            !is_folder
+                || format_of(&file.path).is_some()
+                || archive_stem(&file.path).is_some()
+                || reading.keys.r#type != 0
+        });
+        let matched = files.len();
+        keep_due(&mut files, spec)?;
+        if files.is_empty() {
+            let cause = if matched > 0 {
+                "that is older than `minAge`"
+            } else {
+                "at all. Names that start with _ or . are passed over"
+            };
+            return Err(Error::invalid(format!("{} matches no file {cause}", self.label(pattern))));
+        }
+
+        let mut sampled: Vec<_> = files.iter().collect();
+        sampled.sort_by_key(|file| std::cmp::Reverse(file.modified));
+        sampled.truncate(if reading.keys.sample_rows.is_some() { usize::MAX } else { SAMPLED_FILES });
+        sampled.sort_by_key(|file| &file.path);
+        let (mut sample, most_rows) =
+            (Sample::default(), reading.keys.sample_rows.unwrap_or(SAMPLED_ROWS / sampled.len() as u64));
+        for file in sampled {
+            let mut entries = 0;
+            self.each_opened(&piece(file.clone(), 0), &reading, false, |path, opened| {
+                entries += 1;
+                sample.take(path, opened, &reading, most_rows.max(1)).map_err(self.cannot("read", path))?;
+                Ok(entries < SAMPLED_FILES)
+            })?;
+        }
+        if let Some(flaw) = sample.flaw.filter(|_| sample.rows == 0) {
+            return Err(Error::data(flaw));
+        }
+        if sample.columns.is_empty() {
+            return Err(Error::data(format!("{} is empty, so it shows no columns", self.label(pattern))));
+        }
+
+        let mut table = SourceTable {
+            relation: serde_json::to_string(&reading)?,
+            access: by_files(),
+            place: self.label(pattern),
+            ..SourceTable::default()
+        };
+        table.definition = Definition { engine: "files".into(), ..Definition::default() };
+        table.row_bytes =
+            (sample.bytes as u64).checked_div(sample.rows).unwrap_or(4 * sample.columns.len() as u64).max(1);
+        for (name, (declared, guess)) in sample.columns {
+            if let Some(odd) = guess.odd.as_ref().filter(|_| !entry.cast.contains_key(&name)) {
+                table.warnings.push(format!("`{name}` is read as text, since `{odd}` is no plain number and no ISO 8601 date. `readAs` takes a `dateFormat`"));
+            }
+            let type_name =
+                if declared.is_none() && guess.kind() != Kind::TEXT { GUESSED.into() } else { String::new() };
+            table
+                .definition
+                .columns
+                .push(Column { type_name, ..Column::new(name, declared.unwrap_or_else(|| guess.kind())) });
+        }
+        if spec.settings.add_columns.values().any(|added| added.variable() == Variable::FilePath) {
+            table.definition.columns.push(Column::new(FILE_PATH_COLUMN, Kind::TEXT));
+        }
+        for file in files {
+            let rows = file.bytes / table.row_bytes + 1;
+            table.pieces.extend(self.cut(piece(file, rows), &reading)?);
+        }
+        table.rows = table.pieces.iter().map(|piece| piece.rows).sum();
+        Ok(table)
+    }
+}

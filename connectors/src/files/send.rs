@@ -1,0 +1,275 @@
+//! The source's half of `files`. Bytes travel as rows of [`CHUNK_COLUMNS`], so they take any way that rows can.
+
+use std::collections::HashSet;
+use std::io::{self, BufRead, BufReader, Read as _};
+
+use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+use tranche_common::batch::Batcher;
+use tranche_common::kind::Kind;
+use tranche_common::plan::TableSpec;
+use tranche_common::range::{Key, Piece};
+use tranche_common::schema::{Column, Definition};
+use tranche_common::source::{Access, Read, SourceTable};
+use tranche_common::value::Value;
+use tranche_common::{Error, ErrorKind, Result};
+use tranche_proto::{FileSet, Format, Layout, Preserve};
+
+use super::Files;
+use super::find::{keep_due, piece};
+use super::inspect::by_files;
+use super::read::{cursor, position};
+use crate::formats::format_of;
+use crate::formats::packing::{Bounded, archive_stem, compression_of, each_entry, most_unpacked, unpacked};
+use crate::storage::{Attributes, file_name, inside, join};
+
+/// A file's first row has its attributes, and its last has its size.
+pub const CHUNK_COLUMNS: [(&str, Kind); 4] =
+    [("path", Kind::TEXT), ("attributes", Kind::TEXT), ("bytes", Kind::BINARY), ("size", Kind::INT64)];
+const CHUNK_BYTES: u64 = 1 << 20;
+/// Their list is one record of the state.
+const MOST_MERGED: usize = 3000;
+const LONGEST_HEADER: u64 = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub struct Sending {
+    keys: FileSet,
+    /// The glob's own folder, below which the layout is kept.
+    base: String,
+}
+
+impl Sending {
+    fn target(&self, path: &str) -> String {
+        let below = path.get(self.base.len()..).unwrap_or(path).trim_start_matches('/');
+        match self.keys.layout() {
+            Layout::Flatten => file_name(below).into(),
+            Layout::Merge => String::new(),
+            _ => below.into(),
+        }
+    }
+
+    fn kept(&self, all: Attributes) -> Attributes {
+        let keeps = |what: Preserve| self.keys.preserve().any(|named| named == what);
+        Attributes {
+            modified: all.modified.filter(|_| keeps(Preserve::Modified)),
+            permissions: all.permissions.filter(|_| keeps(Preserve::Permissions)),
+            acl: all.acl.filter(|_| keeps(Preserve::Acl)),
+            metadata: if keeps(Preserve::Metadata) { all.metadata } else { Default::default() },
+        }
+    }
+}
+
+struct Chunks<'a> {
+    files: &'a Files,
+    sending: &'a Sending,
+    out: &'a mut Batcher,
+    /// For the next row, if that starts a file.
+    attributes: Option<String>,
+    size: u64,
+    /// Of a merge: the first file's header, and whether a line is open.
+    header: Option<Vec<u8>>,
+    is_in_line: bool,
+    flat_names: HashSet<String>,
+}
+
+impl Chunks<'_> {
+    fn send(&mut self, cursor: Option<Key>) -> Result<()> {
+        Handle::current().block_on(self.out.send(cursor))
+    }
+
+    /// True: the batch is full.
+    fn row(&mut self, path: &str, bytes: &[u8], is_last: bool) -> bool {
+        self.size += bytes.len() as u64;
+        let (attributes, size) = (self.attributes.take(), is_last.then(|| std::mem::take(&mut self.size)));
+        let values = [
+            Value::text(path),
+            attributes.as_deref().map_or(Value::Null, Value::text),
+            Value::Bytes(bytes.into()),
+            size.map_or(Value::Null, Value::unsigned),
+        ];
+        values.iter().enumerate().for_each(|(lane, value)| self.out.push(lane, value));
+        self.out.end_row(bytes.len() + path.len())
+    }
+
+    fn pour(&mut self, from: &str, to: &str, mut stream: impl io::Read) -> Result<()> {
+        let mut chunk = Vec::new();
+        while stream.by_ref().take(CHUNK_BYTES).read_to_end(&mut chunk).map_err(self.files.cannot("read", from))? > 0 {
+            self.is_in_line = !chunk.ends_with(b"\n");
+            if self.row(to, &chunk, false) && chunk.len() as u64 == CHUNK_BYTES {
+                self.send(None)?;
+            }
+            chunk.clear();
+        }
+        Ok(())
+    }
+
+    /// Lines are kept apart, and CSV keeps one header.
+    fn append(&mut self, from: &str, stream: &mut dyn io::Read) -> Result<()> {
+        let (mut stream, format) = (BufReader::new(stream), format_of(from).filter(|_| compression_of(from).0 == from));
+        if matches!(format_of(from), Some(Format::Parquet | Format::Avro)) {
+            return Err(Error::invalid(format!(
+                "{from} cannot be merged byte by byte. Copy such files as a table, with `singleFile`"
+            )));
+        }
+        if format.is_some() && self.is_in_line {
+            self.pour(from, "", &b"\n"[..])?;
+        }
+        if format == Some(Format::Csv) {
+            let mut line = Vec::new();
+            stream
+                .by_ref()
+                .take(LONGEST_HEADER)
+                .read_until(b'\n', &mut line)
+                .map_err(self.files.cannot("read", from))?;
+            let plain = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii_end().to_vec();
+            match &self.header {
+                _ if plain.is_empty() => {}
+                Some(header) if *header != plain => {
+                    return Err(Error::data(format!(
+                        "{from} has another header than the files before it. Copy them as a table, with `singleFile`"
+                    )));
+                }
+                Some(_) => {}
+                None => self.pour(from, "", &line[..]).map(|()| self.header = Some(plain))?,
+            }
+        }
+        self.pour(from, "", stream)
+    }
+
+    /// All but the last row, which must wait until the source is known not to have changed.
+    fn file(&mut self, from: &str, attributes: Attributes, stream: &mut dyn io::Read) -> Result<String> {
+        let to = self.sending.target(from);
+        if self.sending.keys.layout() == Layout::Merge {
+            return self.append(from, stream).map(|()| to);
+        }
+        if self.sending.keys.layout() == Layout::Flatten && !self.flat_names.insert(to.clone()) {
+            return Err(same_name(&to));
+        }
+        (self.attributes, self.size) = (Some(serde_json::to_string(&self.sending.kept(attributes))?), 0);
+        self.pour(from, &to, stream).map(|()| to)
+    }
+
+    /// True: the batch is full.
+    fn end(&mut self, to: &str) -> bool {
+        self.sending.keys.layout() != Layout::Merge && self.row(to, &[], true)
+    }
+
+    /// Its rows so far are dropped by the writer, since no last one follows them.
+    fn skip(&mut self, path: &str, reason: &Error) -> bool {
+        self.out.refuse(0, path.into(), format!("cannot be copied: {reason}. `badRows` skips such files"));
+        [Value::Null, Value::Null, Value::Int(0)].iter().zip(1..).for_each(|(value, lane)| self.out.push(lane, value));
+        self.out.end_row(0)
+    }
+
+    fn piece(&mut self, piece: &Piece) -> Result<bool> {
+        let (files, storage, unpacks) = (self.files, &*self.files.storage, self.sending.keys.unpack);
+        files.check_unchanged(piece)?;
+        if let Some(stem) = archive_stem(&piece.path).filter(|_| unpacks) {
+            each_entry(storage, (&piece.path, piece.bytes), |name, attributes, entry| {
+                let is_full = match inside(name).filter(|name| !name.is_empty()) {
+                    Some(name) => self.file(&join(stem, &name), attributes, entry).map(|to| self.end(&to))?,
+                    None => self.skip(
+                        name,
+                        &Error::data(format!("it is an entry of {} that leads outside its folder", piece.path)),
+                    ),
+                };
+                if is_full { self.send(None).map(|()| true) } else { Ok(true) }
+            })?;
+            return files.check_unchanged(piece).map(|()| false);
+        }
+        let (plain, compression) =
+            if unpacks { compression_of(&piece.path) } else { (&*piece.path, Default::default()) };
+        let open = || -> io::Result<_> {
+            let attributes = if self.sending.keys.preserve.is_empty() {
+                Attributes::default()
+            } else {
+                storage.attributes(&piece.path)?
+            };
+            Ok((
+                Attributes { modified: Some(piece.modified), ..attributes },
+                unpacked(storage.read(&piece.path, 0)?, compression)?,
+            ))
+        };
+        let poured = open().map_err(files.cannot("read", &piece.path));
+        let poured = poured.and_then(|(attributes, stream)| {
+            self.file(plain, attributes, &mut Bounded(stream, &mut most_unpacked(piece.bytes)))
+        });
+        files.check_unchanged(piece).and(poured).map(|to| self.end(&to))
+    }
+}
+
+fn same_name(name: &str) -> Error {
+    Error::invalid(format!("two files would both land on {name}. Use `layout: preserve`"))
+}
+
+impl Files {
+    pub(super) fn inspect_files(&self, spec: &TableSpec, keys: &FileSet) -> Result<SourceTable> {
+        let (found, merges) = (self.find(&keys.from, true)?, keys.layout() == Layout::Merge);
+        let (sending, mut files) = (Sending { keys: keys.clone(), base: found.base }, found.files);
+        if files.is_empty() && !keys.incremental {
+            return Err(Error::invalid(format!("{} matches no file", self.label(&keys.from))));
+        }
+        keep_due(&mut files, spec)?;
+        if merges && (files.len() > MOST_MERGED || keys.incremental || keys.to.is_empty() || keys.to.ends_with('/')) {
+            return Err(Error::invalid(
+                "`layout: merge` takes up to 3,000 files, a file's name in `to`, and no `incremental`",
+            ));
+        }
+        let mut names = HashSet::new();
+        let plain = files.iter().filter(|file| !(merges || keys.unpack && archive_stem(&file.path).is_some()));
+        let mut targets =
+            plain.map(|file| sending.target(if keys.unpack { compression_of(&file.path).0 } else { &file.path }));
+        if let Some(twice) = targets.find(|name| !names.insert(name.clone())) {
+            return Err(same_name(&twice));
+        }
+        let rows = files.len() as u64;
+        Ok(SourceTable {
+            definition: Definition {
+                engine: "files".into(),
+                columns: CHUNK_COLUMNS.map(|(name, kind)| Column::new(name, kind)).into(),
+                ..Definition::default()
+            },
+            relation: serde_json::to_string(&sending)?,
+            access: if merges { Access::default() } else { by_files() },
+            row_bytes: files.iter().map(|file| file.bytes).sum::<u64>() / rows.max(1),
+            pieces: files.into_iter().map(|file| piece(file, 1)).collect(),
+            rows,
+            derived: true,
+            ..SourceTable::default()
+        })
+    }
+
+    pub(super) fn send_files(&self, read: &Read, out: &mut Batcher) -> Result<()> {
+        let (sending, pieces): (Sending, _) = (serde_json::from_str(&read.table.relation)?, &read.bounds.pieces);
+        let (merges, attributes) =
+            (sending.keys.layout() == Layout::Merge, Some(serde_json::to_string(&Attributes::default())?));
+        let mut chunks = Chunks {
+            files: self,
+            sending: &sending,
+            out,
+            attributes,
+            size: 0,
+            header: None,
+            is_in_line: false,
+            flat_names: HashSet::new(),
+        };
+        let mut unsent = 0;
+        for (index, piece) in pieces.iter().enumerate().skip(position(&read.bounds).0) {
+            let is_full = match chunks.piece(piece) {
+                Err(error) if matches!(error.kind, ErrorKind::Changed | ErrorKind::Data) && !merges => {
+                    chunks.skip(&piece.path, &error)
+                }
+                outcome => outcome?,
+            };
+            unsent += piece.bytes;
+            if is_full || unsent >= 4 * CHUNK_BYTES {
+                chunks.send(cursor(index + 1, 0).filter(|_| !merges))?;
+                unsent = 0;
+            }
+        }
+        if merges && position(&read.bounds).0 < pieces.len() {
+            chunks.row("", &[], true);
+        }
+        chunks.send(cursor(pieces.len(), 0))
+    }
+}

@@ -1,0 +1,159 @@
+//! Any Arrow array that Parquet or Avro gives, as one that [`Cells`] reads.
+
+use std::sync::Arc;
+
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef, StringArray};
+use arrow_cast::{CastOptions, cast_with_options};
+use arrow_schema::{DataType as Type, Field, TimeUnit};
+use tranche_common::Result;
+use tranche_common::batch::Cells;
+use tranche_common::kind::Kind;
+use tranche_common::value::Value;
+
+/// What has no kind of its own is JSON, if it is nested, or else text.
+pub fn kind(field: &Field) -> Kind {
+    let int = |bits, signed| Kind::Int { bits, signed };
+    match (field.data_type(), field.extension_type_name()) {
+        (Type::FixedSizeBinary(16), Some("arrow.uuid")) => Kind::Uuid,
+        (_, Some("arrow.json")) => Kind::Json,
+        (Type::Boolean, _) => Kind::Boolean,
+        (integer, _) if integer.is_integer() => {
+            int(8 * integer.primitive_width().unwrap_or(8) as u8, integer.is_signed_integer())
+        }
+        (Type::Float16 | Type::Float32, _) => Kind::Float,
+        (Type::Float64, _) => Kind::Double,
+        (&(Type::Decimal32(precision, scale @ 0..) | Type::Decimal64(precision, scale @ 0..)), _)
+        | (&(Type::Decimal128(precision, scale @ 0..) | Type::Decimal256(precision, scale @ 0..)), _) => {
+            Kind::Decimal { precision, scale: scale as u8 }
+        }
+        (Type::Binary | Type::LargeBinary | Type::BinaryView | Type::FixedSizeBinary(_), _) => Kind::BINARY,
+        (Type::Date32 | Type::Date64, _) => Kind::Date,
+        (Type::Time32(_) | Type::Time64(_), _) => Kind::Time { digits: 6 },
+        (Type::Timestamp(_, None), _) => Kind::Timestamp { digits: 6 },
+        (Type::Timestamp(..), _) => Kind::TimestampTz { digits: 6 },
+        (Type::List(item), _) if !item.data_type().is_nested() && !has_nanoseconds(item.data_type()) => {
+            Kind::List(kind(item).into())
+        }
+        (nested, _) if nested.is_nested() => Kind::Json,
+        _ => Kind::TEXT,
+    }
+}
+
+fn has_nanoseconds(data_type: &Type) -> bool {
+    matches!(data_type, Type::Timestamp(TimeUnit::Nanosecond, _) | Type::Time64(TimeUnit::Nanosecond))
+}
+
+pub fn cast(array: &dyn Array, to: &Type) -> Result<ArrayRef> {
+    Ok(cast_with_options(array, to, &CastOptions { safe: false, ..CastOptions::default() })?)
+}
+
+/// Times with digits below a microsecond become text, so that none is dropped unasked.
+pub fn readable(field: &Field, array: &ArrayRef) -> Result<ArrayRef> {
+    if kind(field) == Kind::Json && array.data_type().is_nested() {
+        let tree = Tree::new(field, array)?;
+        let json = |row| {
+            let mut text = Vec::new();
+            tree.write(row, &mut text)
+                .map(|()| array.is_valid(row).then(|| String::from_utf8_lossy(&text).into_owned()))
+        };
+        return Ok(Arc::new((0..array.len()).map(json).collect::<Result<StringArray>>()?));
+    }
+    let wanted = match kind(field).data_type() {
+        // A zone's name would need a database of zones, and changes no instant.
+        Type::Timestamp(unit, Some(_)) => Type::Timestamp(unit, Some("+00:00".into())),
+        other => other,
+    };
+    let plain = cast(array, &wanted)?;
+    if has_nanoseconds(array.data_type()) && cast(&plain, array.data_type())?.as_ref() != array.as_ref() {
+        let zoned = if let Type::Timestamp(_, zone) = wanted {
+            cast(array, &Type::Timestamp(TimeUnit::Nanosecond, zone))?
+        } else {
+            array.clone()
+        };
+        return cast(&zoned, &Type::Utf8);
+    }
+    Ok(plain)
+}
+
+enum Tree {
+    Leaf(ArrayRef),
+    List(ArrayRef, Vec<i32>, Box<Tree>),
+    Map(ArrayRef, Vec<i32>, Box<[Tree; 2]>),
+    Object(ArrayRef, Vec<(String, Tree)>),
+}
+
+impl Tree {
+    fn new(field: &Field, array: &ArrayRef) -> Result<Self> {
+        Ok(match array.data_type() {
+            Type::List(item) | Type::LargeList(item) | Type::FixedSizeList(item, _) => {
+                let lists = cast(array, &Type::List(item.clone()))?;
+                let (ends, items) = (
+                    lists.as_list::<i32>().value_offsets().to_vec(),
+                    Self::new(item, lists.as_list::<i32>().values())?,
+                );
+                Self::List(lists, ends, items.into())
+            }
+            Type::Map(..) => {
+                let (map, (key, value)) = (array.as_map(), array.as_map().entries_fields());
+                Self::Map(
+                    array.clone(),
+                    map.value_offsets().to_vec(),
+                    [Self::new(key, map.keys())?, Self::new(value, map.values())?].into(),
+                )
+            }
+            Type::Struct(fields) => {
+                let children = fields.iter().zip(array.as_struct().columns());
+                Self::Object(
+                    array.clone(),
+                    children
+                        .map(|(field, child)| Ok((field.name().clone(), Self::new(field, child)?)))
+                        .collect::<Result<_>>()?,
+                )
+            }
+            nested if nested.is_nested() => {
+                return Err(tranche_common::Error::data(format!(
+                    "`{}` is a union, which Tranche cannot read. Leave it out with `exclude`",
+                    field.name()
+                )));
+            }
+            _ => Self::Leaf(readable(field, array)?),
+        })
+    }
+
+    fn write(&self, row: usize, out: &mut Vec<u8>) -> Result<()> {
+        let (Self::Leaf(array) | Self::List(array, ..) | Self::Map(array, ..) | Self::Object(array, _)) = self;
+        let (brackets, items) = match self {
+            _ if array.is_null(row) => return Ok(Value::Null.write_json(out)),
+            Self::Leaf(array) => return Cells::new(array).map(|cells| super::encode::write_json(&cells.get(row), out)),
+            Self::List(_, ends, _) => (b"[]", ends[row] as usize..ends[row + 1] as usize),
+            Self::Map(_, ends, _) => (b"{}", ends[row] as usize..ends[row + 1] as usize),
+            Self::Object(_, fields) => (b"{}", 0..fields.len()),
+        };
+        out.push(brackets[0]);
+        for item in items.clone() {
+            out.extend((item > items.start).then_some(b','));
+            let mut key = Vec::new();
+            let (child, row) = match self {
+                Self::Map(.., pair) => pair[0].write(item, &mut key).map(|()| (&pair[1], item))?,
+                Self::Object(_, fields) => {
+                    Value::text(&fields[item].0).write_json(&mut key);
+                    (&fields[item].1, row)
+                }
+                Self::List(.., items) => (&**items, item),
+                Self::Leaf(_) => continue,
+            };
+            match key.first() {
+                Some(b'"') => out.extend(key.iter().chain(b":")),
+                Some(_) => {
+                    Value::Text(key.into()).write_json(out);
+                    out.push(b':');
+                }
+                None => {}
+            }
+            child.write(row, out)?;
+        }
+        out.push(brackets[1]);
+        Ok(())
+    }
+}

@@ -1,0 +1,243 @@
+//! Writes rows as one file of any format.
+
+use std::error::Error as Fault;
+use std::io::Write;
+
+use arrow_array::RecordBatch;
+use arrow_avro::compression::CompressionCodec as Avro;
+use arrow_avro::writer::format::AvroOcfFormat;
+use arrow_avro::writer::{AvroWriter, WriterBuilder};
+use arrow_schema::{DataType, Schema, SchemaRef};
+use parquet::arrow::ArrowWriter;
+use tranche_common::batch::Cells;
+use tranche_common::kind::Kind;
+use tranche_common::plan::TargetColumn;
+use tranche_common::value::Value;
+use tranche_common::{Error, Result};
+use tranche_proto::{Compression, Format, WriteAs};
+
+use super::columns::cast;
+use super::packing::{self, Packer};
+use crate::storage::Upload;
+
+type Written<T> = Result<T, Box<dyn Fault>>;
+
+/// `writeAs` with its defaults filled in.
+#[derive(Clone, Copy)]
+pub struct Style {
+    pub format: Format,
+    compression: Compression,
+}
+
+impl Style {
+    pub fn of(keys: &WriteAs) -> Result<Self> {
+        let format = Some(keys.r#type()).filter(|format| *format != Format::Unspecified).unwrap_or(Format::Parquet);
+        let compression = match (format, keys.compression()) {
+            (Format::Parquet | Format::Avro, Compression::Unspecified) => Compression::Snappy,
+            (Format::Parquet, Compression::Bzip2)
+            | (Format::Avro, Compression::Lz4)
+            | (Format::Csv | Format::Jsonl, Compression::Snappy | Compression::Lz4) => {
+                return Err(Error::invalid(format!(
+                    "{} has no such compression. Use gzip or zstd",
+                    super::extension(format)
+                )));
+            }
+            (_, compression) => compression,
+        };
+        Ok(Self { format, compression })
+    }
+
+    pub fn is_text(self) -> bool {
+        matches!(self.format, Format::Csv | Format::Jsonl)
+    }
+
+    /// That of the whole file, where the format has none inside.
+    pub fn outer(self) -> Compression {
+        if self.is_text() { self.compression } else { Compression::None }
+    }
+
+    pub fn extension(self) -> String {
+        format!("{}{}", super::extension(self.format), packing::suffix(self.outer()))
+    }
+
+    /// The kind in which the format holds a value, and whether that is text for want of a better one.
+    pub fn kind(self, source: &Kind) -> (Kind, bool) {
+        match (source, self.format) {
+            (Kind::Interval | Kind::Duration { .. } | Kind::Verbatim, _) => (Kind::TEXT, !self.is_text()),
+            (Kind::Text { .. }, _) | (Kind::Uuid, Format::Avro) => (Kind::TEXT, false),
+            (Kind::Binary { .. }, _) => (Kind::BINARY, false),
+            (Kind::List(_), Format::Csv | Format::Jsonl | Format::Avro) => (Kind::Json, false),
+            (Kind::List(element), _) => {
+                let (element, as_text) = self.kind(element);
+                (Kind::List(element.into()), as_text)
+            }
+            (Kind::Int { bits: 64, signed: false }, Format::Avro) => (Kind::Decimal { precision: 20, scale: 0 }, false),
+            (Kind::Int { bits: ..=24, .. }, Format::Avro) => (Kind::int(32), false),
+            (other, _) => (other.clone(), false),
+        }
+    }
+
+    pub fn header(self, columns: &[TargetColumn]) -> Vec<u8> {
+        let mut line = Vec::new();
+        for (index, column) in columns.iter().enumerate().filter(|_| self.format == Format::Csv) {
+            write_field(&Value::text(&column.name), &mut line);
+            line.push(if index + 1 < columns.len() { b',' } else { b'\n' });
+        }
+        line
+    }
+}
+
+/// Bytes are `\x` and hex digits, as PostgreSQL writes them.
+pub fn write_json(value: &Value, out: &mut Vec<u8>) {
+    match value {
+        Value::Bytes(bytes) => out.extend(format!(r#""\\x{}""#, hex::encode(bytes)).bytes()),
+        Value::Text(text) => _ = serde_json::to_writer(out, &String::from_utf8_lossy(text)),
+        _ => value.write_json(out),
+    }
+}
+
+/// NULL is nothing, and an empty string is quoted.
+fn write_field(value: &Value, out: &mut Vec<u8>) {
+    match value {
+        Value::Null => {}
+        Value::Bytes(bytes) => out.extend(format!("\\x{}", hex::encode(bytes)).bytes()),
+        Value::Text(text)
+            if text.is_empty()
+                || text.trim_ascii().len() < text.len()
+                || **text == *b"\\."
+                || text.iter().any(|byte| b",\"\r\n".contains(byte)) =>
+        {
+            out.push(b'"');
+            out.extend(text.iter().flat_map(|byte| std::iter::repeat_n(*byte, 1 + usize::from(*byte == b'"'))));
+            out.push(b'"');
+        }
+        _ => value.write(out),
+    }
+}
+
+enum Writer {
+    Parquet(Box<ArrowWriter<Packer>>),
+    Avro(Box<AvroWriter<Packer>>),
+    Csv(Packer),
+    /// With what stands before each column's value.
+    Jsonl(Packer, Vec<(Vec<u8>, Kind)>),
+}
+
+pub struct Encoder {
+    writer: Writer,
+    schema: SchemaRef,
+    pub rows: u64,
+    plain_bytes: usize,
+}
+
+impl Encoder {
+    /// `sample` shows which columns repeat their values.
+    pub fn new(
+        upload: Box<dyn Upload>,
+        style: Style,
+        columns: &[TargetColumn],
+        sample: Option<&RecordBatch>,
+    ) -> Written<Self> {
+        let fields =
+            columns.iter().map(|column| match (style.format, column.kind.field(&column.name, column.nullable)) {
+                (Format::Avro, field) => {
+                    let data_type = match field.data_type().clone() {
+                        DataType::Decimal64(precision, scale) => DataType::Decimal128(precision, scale),
+                        DataType::Timestamp(unit, Some(_)) => DataType::Timestamp(unit, Some("+00:00".into())),
+                        other => other,
+                    };
+                    arrow_schema::Field::new(field.name(), data_type, field.is_nullable())
+                }
+                (_, field) => field,
+            });
+        let (schema, mut out) =
+            (SchemaRef::new(Schema::new(fields.collect::<Vec<_>>())), Packer::new(upload, style.outer())?);
+        out.write_all(&style.header(columns))?;
+        let writer = match style.format {
+            Format::Csv => Writer::Csv(out),
+            Format::Jsonl => {
+                let key = |(index, column): (usize, &TargetColumn)| {
+                    (
+                        format!("{}{}:", if index == 0 { '{' } else { ',' }, serde_json::Value::from(&*column.name))
+                            .into(),
+                        column.kind.clone(),
+                    )
+                };
+                Writer::Jsonl(out, columns.iter().enumerate().map(key).collect())
+            }
+            Format::Avro => {
+                let codecs = [
+                    (Compression::Snappy, Avro::Snappy),
+                    (Compression::Gzip, Avro::Deflate),
+                    (Compression::Zstd, Avro::ZStandard),
+                    (Compression::Bzip2, Avro::Bzip2),
+                ];
+                let codec = codecs.into_iter().find(|(known, _)| *known == style.compression).map(|(_, codec)| codec);
+                Writer::Avro(
+                    WriterBuilder::new(Schema::clone(&schema))
+                        .with_compression(codec)
+                        .build::<_, AvroOcfFormat>(out)?
+                        .into(),
+                )
+            }
+            _ => Writer::Parquet(super::parquet::writer(out, schema.clone(), style.compression, sample)?.into()),
+        };
+        Ok(Self { writer, schema, rows: 0, plain_bytes: 0 })
+    }
+
+    pub fn write(&mut self, rows: &RecordBatch) -> Written<()> {
+        let columns =
+            rows.columns().iter().zip(self.schema.fields()).map(|(column, field)| cast(column, field.data_type()));
+        let rows = RecordBatch::try_new(self.schema.clone(), columns.collect::<Result<_>>()?)?;
+        let (cells, mut text) = (Cells::of_batch(&rows)?, Vec::new());
+        match &mut self.writer {
+            Writer::Parquet(writer) => writer.write(&rows)?,
+            Writer::Avro(writer) => writer.write(&rows).map(|()| self.plain_bytes += rows.get_array_memory_size())?,
+            Writer::Csv(out) => {
+                for row in 0..rows.num_rows() {
+                    for (index, column) in cells.iter().enumerate() {
+                        write_field(&column.get(row), &mut text);
+                        text.push(if index + 1 < cells.len() { b',' } else { b'\n' });
+                    }
+                }
+                out.write_all(&text)?;
+            }
+            Writer::Jsonl(out, keys) => {
+                for row in 0..rows.num_rows() {
+                    for (column, (key, kind)) in cells.iter().zip(&*keys) {
+                        text.extend_from_slice(key);
+                        match (column.get(row), kind) {
+                            (Value::Text(json), Kind::Json) => {
+                                text.extend(json.iter().map(|byte| if b"\r\n".contains(byte) { b' ' } else { *byte }))
+                            }
+                            (Value::Text(number), Kind::Numeric) => Value::Number(number).write_json(&mut text),
+                            (value, _) => write_json(&value, &mut text),
+                        }
+                    }
+                    text.extend_from_slice(b"}\n");
+                }
+                out.write_all(&text)?;
+            }
+        }
+        (self.rows, self.plain_bytes) = (self.rows + rows.num_rows() as u64, self.plain_bytes + text.len());
+        Ok(())
+    }
+
+    /// About the file's size so far, and how much of that is held in memory.
+    pub fn bytes(&self) -> (usize, usize) {
+        match &self.writer {
+            Writer::Parquet(writer) => (writer.bytes_written() + writer.in_progress_size(), writer.memory_size()),
+            _ => (self.plain_bytes, 0),
+        }
+    }
+
+    /// Gives the stored file's size.
+    pub fn finish(self) -> Written<u64> {
+        let out = match self.writer {
+            Writer::Parquet(writer) => writer.into_inner()?,
+            Writer::Avro(mut writer) => writer.finish().map(|()| writer.into_inner())?,
+            Writer::Csv(out) | Writer::Jsonl(out, _) => out,
+        };
+        Ok(out.finish()?.0)
+    }
+}

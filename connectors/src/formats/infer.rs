@@ -1,0 +1,144 @@
+//! Gives a column of text a kind only where every value keeps its meaning in it. `007` stays text.
+
+use tranche_common::kind::Kind;
+use tranche_common::value::decimal::{parse_small, survives_as_double};
+use tranche_common::value::{Value, time};
+
+use super::records::Token;
+
+const MOST_DIGITS: usize = 38;
+
+/// A value that is plainly a number, a flag or an ISO 8601 date. `date_format` is one more spelling of dates.
+pub fn plain<'a>(text: &'a [u8], token: Token, date_format: &str) -> Option<Value<'a>> {
+    let text = text.trim_ascii();
+    if !date_format.is_empty() {
+        let text = str::from_utf8(text).ok()?;
+        if let Ok(moment) = chrono::NaiveDateTime::parse_from_str(text, date_format) {
+            return Some(Value::Timestamp(moment.and_utc().timestamp_micros()));
+        }
+        if let Ok(date) = chrono::NaiveDate::parse_from_str(text, date_format) {
+            return Some(Value::Date(date.to_epoch_days()));
+        }
+    }
+    if let [_, _, _, _, b'-', _, _, b'-', ..] = text {
+        return time::parse_moment(str::from_utf8(text).ok()?)
+            .filter(|moment| !matches!(moment, Value::InvalidDate(_)));
+    }
+    match text.strip_prefix(b"-").unwrap_or(text) {
+        _ if token == Token::Quoted => None,
+        [b'0', b'0'..=b'9', ..] | [.., b'.'] => None,
+        body @ [b'0'..=b'9', ..] => match parse_small(text) {
+            Some((digits, 0)) => Some(Value::Int(digits)),
+            Some((digits, scale)) => Some(Value::Decimal(digits, scale)),
+            None if body.iter().all(u8::is_ascii_digit) => {
+                let whole = str::from_utf8(text).ok()?.parse().ok().map(Value::Int);
+                whole.or((token == Token::Json).then(|| Value::Number(text.into())))
+            }
+            None => {
+                let number = str::from_utf8(text).ok()?;
+                let double = number.parse().ok()?;
+                // `1e3` is as likely a code.
+                match (
+                    number.contains(['e', 'E']),
+                    token == Token::Json || number.contains(['.', '+']) || body.contains(&b'-'),
+                ) {
+                    (false, _) => Some(Value::Number(text.into())),
+                    (true, is_number) => (is_number && survives_as_double(number)).then_some(Value::Double(double)),
+                }
+            }
+        },
+        b"NaN" | b"Infinity" => str::from_utf8(text).ok()?.parse().ok().map(Value::Double),
+        _ => ["false", "true"]
+            .iter()
+            .position(|word| text.eq_ignore_ascii_case(word.as_bytes()))
+            .map(|flag| Value::Bool(flag == 1)),
+    }
+}
+
+/// What a column's values have been so far.
+#[derive(Default)]
+pub struct Guess {
+    kind: Option<Kind>,
+    /// The most digits before and after a point.
+    digits: (usize, usize),
+    /// A value that starts like a number or a date, and keeps the column from being one.
+    pub odd: Option<String>,
+}
+
+impl Guess {
+    pub fn see(&mut self, text: &[u8], token: Token, date_format: &str) {
+        let value = if self.kind == Some(Kind::TEXT) { return } else { plain(text, token, date_format) };
+        let seen = match &value {
+            Some(Value::Int(_)) => Kind::INT64,
+            Some(Value::Decimal(..) | Value::Number(_)) => Kind::Numeric,
+            Some(Value::Double(_)) => Kind::Double,
+            Some(Value::Bool(_)) => Kind::Boolean,
+            Some(Value::Date(_)) => Kind::Date,
+            Some(Value::Timestamp(_)) => Kind::Timestamp { digits: 6 },
+            Some(Value::Instant(_)) => Kind::TimestampTz { digits: 6 },
+            _ if token == Token::Json => Kind::Json,
+            _ => Kind::TEXT,
+        };
+        if matches!(seen, Kind::Int { .. } | Kind::Numeric) {
+            let mut parts = text.trim_ascii().split(|byte| *byte == b'.').map(<[u8]>::len);
+            self.digits = (self.digits.0.max(parts.next().unwrap_or(0)), self.digits.1.max(parts.next().unwrap_or(0)));
+        }
+        let is_spelt_otherwise =
+            text.first().is_some_and(u8::is_ascii_digit) && !text.iter().all(u8::is_ascii_digit) && text.len() < 24;
+        let was_typed = self.kind.is_some();
+        let kind = match (self.kind.take(), seen) {
+            (None, seen) => seen,
+            (Some(known), seen) if known == seen => seen,
+            (Some(Kind::Int { .. } | Kind::Numeric), Kind::Int { .. } | Kind::Numeric) => Kind::Numeric,
+            (
+                Some(Kind::Int { .. } | Kind::Numeric | Kind::Double),
+                Kind::Int { .. } | Kind::Numeric | Kind::Double,
+            ) => Kind::Double,
+            (Some(Kind::Date | Kind::Timestamp { .. }), Kind::Date | Kind::Timestamp { .. }) => {
+                Kind::Timestamp { digits: 6 }
+            }
+            (Some(Kind::Json), _) | (_, Kind::Json) => Kind::Json,
+            _ => Kind::TEXT,
+        };
+        self.odd = (kind == Kind::TEXT && (was_typed || is_spelt_otherwise))
+            .then(|| format!("{:.40}", String::from_utf8_lossy(text)));
+        self.kind = Some(kind);
+    }
+
+    pub fn kind(&self) -> Kind {
+        match (self.kind.clone(), self.digits) {
+            // With room for larger numbers than the sample's.
+            (Some(Kind::Numeric), (whole, scale)) if whole + scale <= MOST_DIGITS => Kind::Decimal {
+                precision: if whole + scale <= 12 { 18 } else { MOST_DIGITS as u8 },
+                scale: scale as u8,
+            },
+            (kind, _) => kind.unwrap_or(Kind::TEXT),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_column_gets_a_kind_only_if_no_value_changes_by_it() {
+        for (values, kind) in [
+            ("1 -20 9007199254740993", "int64"),
+            ("1 2.50 0.125", "decimal(18,3)"),
+            ("1 2.5e-7 NaN", "double"),
+            ("TRUE false", "boolean"),
+            ("2024-01-31 2024-02-01T08:00", "timestamp"),
+            ("2024-01-31T08:00Z 2024-02-01T08:00", "text"),
+            ("1 007", "text"),
+            ("1e3 2e5", "text"),
+            ("12345678901234567890123", "text"),
+            ("01/02/2024", "text"),
+            ("1.2.3", "text"),
+        ] {
+            let mut guess = Guess::default();
+            values.split(' ').for_each(|value| guess.see(value.as_bytes(), Token::Bare, ""));
+            assert_eq!(guess.kind().to_string(), kind, "{values}");
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! File formats and compressions, known by their extensions. All calls block.
+
+pub mod columns;
+mod csv;
+pub mod encode;
+pub mod infer;
+mod json;
+pub mod packing;
+pub mod parquet;
+pub mod records;
+
+use tranche_proto::Format;
+
+const EXTENSIONS: [(&str, Format); 8] = [
+    ("parquet", Format::Parquet),
+    ("csv", Format::Csv),
+    ("jsonl", Format::Jsonl),
+    ("avro", Format::Avro),
+    ("tsv", Format::Csv),
+    ("json", Format::Jsonl),
+    ("ndjson", Format::Jsonl),
+    ("pq", Format::Parquet),
+];
+
+pub fn has_extension(path: &str, extension: &str) -> bool {
+    path.rsplit_once('.').is_some_and(|(_, found)| found.eq_ignore_ascii_case(extension))
+}
+
+/// Looks past a compression's extension.
+pub fn format_of(path: &str) -> Option<Format> {
+    let (plain, _) = packing::compression_of(path);
+    EXTENSIONS.iter().find(|(extension, _)| has_extension(plain, extension)).map(|(_, format)| *format)
+}
+
+pub fn extension(format: Format) -> &'static str {
+    EXTENSIONS.iter().find(|(_, known)| *known == format).map_or("parquet", |(extension, _)| extension)
+}

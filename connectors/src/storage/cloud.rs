@@ -1,0 +1,315 @@
+//! S3, Azure Blob Storage and Google Cloud Storage, through `object_store`.
+
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt};
+use heck::ToSnakeCase;
+use object_store::aws::AmazonS3Builder;
+use object_store::azure::MicrosoftAzureBuilder;
+use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::multipart::{MultipartStore, PartId};
+use object_store::path::Path;
+use object_store::{Attribute, ClientConfigKey, GetOptions, GetRange, ObjectMeta, ObjectStore, ObjectStoreExt};
+use object_store::{PutMode, PutOptions, RetryConfig, UpdateVersion};
+use tokio_util::io::{StreamReader, SyncIoBridge};
+use tranche_common::address::Address;
+use tranche_common::{Error, Result};
+
+use super::{Attributes, Stat, Storage, Upload, block_on, found, join, parent, passing};
+
+/// An upload has at most 10,000 parts, so they double in size after each thousand.
+const PART_BYTES: usize = 8 << 20;
+const NOTE: &str = ".upload";
+const LARGEST_COPY: u64 = 5 << 30;
+const HEADERS: [(&str, Attribute); 4] = [
+    ("content-type", Attribute::ContentType),
+    ("content-encoding", Attribute::ContentEncoding),
+    ("content-disposition", Attribute::ContentDisposition),
+    ("cache-control", Attribute::CacheControl),
+];
+
+trait Objects: ObjectStore + MultipartStore {}
+impl<T: ObjectStore + MultipartStore> Objects for T {}
+
+#[derive(Clone)]
+pub struct Cloud {
+    objects: Arc<dyn Objects>,
+    prefix: String,
+    /// Google compares generations, where the others compare ETags.
+    needs_generation: bool,
+}
+
+fn failed(error: object_store::Error) -> io::Error {
+    use object_store::Error::*;
+    let text = error.to_string();
+    let is_refused = |codes: &[&str]| codes.iter().any(|code| text.contains(&format!("status code: {code}")));
+    match error {
+        _ if text.contains("NoSuchBucket") || text.contains("ContainerNotFound") => {
+            io::Error::other(Error::invalid("there is no such bucket or container. Create it first"))
+        }
+        NotFound { .. } => io::Error::new(io::ErrorKind::NotFound, text),
+        PermissionDenied { .. } | Unauthenticated { .. } => io::Error::new(io::ErrorKind::PermissionDenied, text),
+        Generic { .. } if is_refused(&["401", "403"]) => io::Error::new(io::ErrorKind::PermissionDenied, text),
+        Generic { .. } if is_refused(&["400", "405", "411", "413"]) => io::Error::other(text),
+        Generic { .. } | Precondition { .. } | AlreadyExists { .. } => passing(text),
+        _ => io::Error::other(text),
+    }
+}
+
+impl Cloud {
+    /// The environment gives what the options leave out, as for each cloud's own tools.
+    pub fn new(address: &Address) -> Result<Self> {
+        #[allow(deprecated, reason = "the database drivers use ring too")]
+        let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
+        let wrong = |error: object_store::Error| Error::invalid(format!("cannot use {address}: {error}"));
+        let host = address.hosts.first().map(|(host, _)| host.as_str()).unwrap_or_default();
+        let url = format!(
+            "{}://{}{host}",
+            address.scheme,
+            address.user.as_ref().map(|container| format!("{container}@")).unwrap_or_default()
+        );
+        // The run's own `retry` takes over from these few quick tries.
+        let retry = RetryConfig { max_retries: 6, retry_timeout: Duration::from_secs(20), ..RetryConfig::default() };
+        let is_plain = address.options.iter().any(|(_, value)| value.contains("http://"));
+        // The default limit covers a whole body, however large.
+        let client = [(ClientConfigKey::Timeout, "7d"), (ClientConfigKey::ReadTimeout, "120s")];
+        let client = client.into_iter().chain(is_plain.then_some((ClientConfigKey::AllowHttp, "true")));
+        macro_rules! build {
+            ($builder:ty) => {{
+                let mut builder = <$builder>::from_env().with_url(url).with_retry(retry);
+                let client = client.map(|(key, value)| (key.as_ref().to_owned(), value));
+                for (key, value) in
+                    client.chain(address.options.iter().map(|(key, value)| (key.to_snake_case(), value.as_str())))
+                {
+                    builder = builder.with_config(key.parse().map_err(wrong)?, value);
+                }
+                Arc::new(builder.build().map_err(wrong)?) as Arc<dyn Objects>
+            }};
+        }
+        let objects = match address.scheme.as_str() {
+            "s3" => build!(AmazonS3Builder),
+            "gs" => build!(GoogleCloudStorageBuilder),
+            _ => build!(MicrosoftAzureBuilder),
+        };
+        Ok(Self { objects, prefix: address.path.trim_matches('/').into(), needs_generation: address.scheme == "gs" })
+    }
+
+    fn key(&self, path: &str) -> io::Result<Path> {
+        Path::parse(join(&self.prefix, path)).map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))
+    }
+
+    fn relative(&self, key: &Path) -> String {
+        key.as_ref().get(self.prefix.len()..).unwrap_or_default().trim_start_matches('/').into()
+    }
+
+    /// Listings and single objects differ in a time's precision, and in quotes around an ETag.
+    fn stat_of(&self, object: ObjectMeta) -> Stat {
+        let (path, version) =
+            (self.relative(&object.location), object.e_tag.map(|tag| tag.trim_matches('"').to_owned()));
+        Stat {
+            path,
+            is_folder: false,
+            bytes: object.size,
+            modified: object.last_modified.timestamp() * 1_000_000,
+            version,
+        }
+    }
+
+    async fn abort(&self, note: &Path, key: &Path, id: &String) -> io::Result<()> {
+        found(self.objects.abort_multipart(key, id).await.map_err(failed))?;
+        found(self.objects.delete(note).await.map_err(failed)).map(drop)
+    }
+}
+
+struct Uploading {
+    cloud: Cloud,
+    key: Path,
+    attributes: object_store::Attributes,
+    /// The object that names the upload, so that it can be aborted if this process dies.
+    note: Path,
+    id: Option<String>,
+    parts: Vec<PartId>,
+    buffer: Vec<u8>,
+}
+
+impl Uploading {
+    async fn send_part(&mut self) -> object_store::Result<()> {
+        let objects = &self.cloud.objects;
+        let id = match &self.id {
+            Some(id) => id,
+            None => {
+                let id =
+                    self.id.insert(objects.create_multipart_opts(&self.key, self.attributes.clone().into()).await?);
+                objects.put(&self.note, format!("{id}\n{}", self.key).into()).await?;
+                id
+            }
+        };
+        let part = std::mem::take(&mut self.buffer);
+        self.parts.push(objects.put_part(&self.key, id, self.parts.len(), part.into()).await?);
+        Ok(())
+    }
+
+    async fn complete(&mut self) -> object_store::Result<()> {
+        let objects = self.cloud.objects.clone();
+        let Some(id) = self.id.clone() else {
+            let (bytes, options) = (std::mem::take(&mut self.buffer), self.attributes.clone().into());
+            return objects.put_opts(&self.key, bytes.into(), options).await.map(drop);
+        };
+        if !self.buffer.is_empty() {
+            self.send_part().await?;
+        }
+        objects.complete_multipart(&self.key, &id, std::mem::take(&mut self.parts)).await?;
+        self.id = None;
+        objects.delete(&self.note).await
+    }
+}
+
+/// An upload that the store has forgotten is started again from the checkpoint.
+fn upload_failed(error: object_store::Error) -> io::Error {
+    let error = failed(error);
+    if error.kind() == io::ErrorKind::NotFound { passing(error) } else { error }
+}
+
+impl Write for Uploading {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let part_bytes = PART_BYTES << (self.parts.len() / 1000);
+        let taken = bytes.len().min(part_bytes - self.buffer.len());
+        self.buffer.extend_from_slice(&bytes[..taken]);
+        if self.buffer.len() == part_bytes {
+            block_on(self.send_part()).map_err(upload_failed)?;
+        }
+        Ok(taken)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Upload for Uploading {
+    fn finish(mut self: Box<Self>) -> io::Result<()> {
+        block_on(self.complete()).map_err(upload_failed)
+    }
+}
+
+impl Drop for Uploading {
+    fn drop(&mut self) {
+        if let Some(id) = self.id.take() {
+            let (cloud, note, key) = (self.cloud.clone(), self.note.clone(), self.key.clone());
+            tokio::spawn(async move { cloud.abort(&note, &key, &id).await });
+        }
+    }
+}
+
+impl Storage for Cloud {
+    fn list(&self, folder: &str) -> io::Result<Vec<Stat>> {
+        let listed = block_on(self.objects.list_with_delimiter(Some(&self.key(folder)?))).map_err(failed)?;
+        let folders = listed.common_prefixes.iter().map(|key| Stat {
+            path: self.relative(key),
+            is_folder: true,
+            ..Stat::default()
+        });
+        // Some tools mark a folder with an empty object of its own name.
+        let files = listed.objects.into_iter().map(|object| self.stat_of(object)).filter(|file| file.path != folder);
+        Ok(files.chain(folders).collect())
+    }
+
+    fn walk(&self, folder: &str, depth: usize) -> io::Result<Vec<Stat>> {
+        if depth == 1 {
+            return Ok(self.list(folder)?.into_iter().filter(|entry| !entry.is_folder).collect());
+        }
+        let listed = self.objects.list(Some(&self.key(folder)?)).map_ok(|object| self.stat_of(object));
+        let mut files: Vec<_> = block_on(listed.try_collect()).map_err(failed)?;
+        let folders: std::collections::HashSet<_> = files.iter().map(|file| parent(&file.path).to_owned()).collect();
+        files.retain(|file| file.bytes > 0 || file.path != folder && !folders.contains(&file.path));
+        Ok(files)
+    }
+
+    fn stat(&self, path: &str) -> io::Result<Option<Stat>> {
+        Ok(found(block_on(self.objects.head(&self.key(path)?)).map_err(failed))?.map(|object| self.stat_of(object)))
+    }
+
+    fn read(&self, path: &str, offset: u64) -> io::Result<Box<dyn Read + Send>> {
+        let options = GetOptions { range: (offset > 0).then_some(GetRange::Offset(offset)), ..GetOptions::default() };
+        let object = block_on(self.objects.get_opts(&self.key(path)?, options)).map_err(failed)?;
+        Ok(Box::new(SyncIoBridge::new(StreamReader::new(object.into_stream().map_err(failed).boxed()))))
+    }
+
+    fn attributes(&self, path: &str) -> io::Result<Attributes> {
+        let object =
+            block_on(self.objects.get_opts(&self.key(path)?, GetOptions { head: true, ..GetOptions::default() }));
+        let name = |attribute: &Attribute| match attribute {
+            Attribute::Metadata(name) => Some(name.to_string()),
+            _ => HEADERS.iter().find(|(_, known)| known == attribute).map(|(name, _)| name.to_string()),
+        };
+        let object = object.map_err(failed)?;
+        let metadata =
+            object.attributes.iter().filter_map(|(attribute, value)| Some((name(attribute)?, value.to_string())));
+        Ok(Attributes { metadata: metadata.collect(), ..Attributes::default() })
+    }
+
+    fn create(&self, path: &str, scratch: &str, attributes: &Attributes) -> io::Result<Box<dyn Upload>> {
+        let attributes = attributes.metadata.iter().map(|(name, value)| {
+            let header = HEADERS.iter().find(|(known, _)| known == name).map(|(_, header)| header.clone());
+            (header.unwrap_or_else(|| Attribute::Metadata(name.clone().into())), value.clone())
+        });
+        let (key, note) = (self.key(path)?, self.key(&join(scratch, &format!("_{}{NOTE}", uuid::Uuid::new_v4())))?);
+        let (cloud, attributes) = (self.clone(), attributes.collect());
+        Ok(Box::new(Uploading { cloud, key, attributes, note, id: None, parts: Vec::new(), buffer: Vec::new() }))
+    }
+
+    fn is_atomic(&self) -> bool {
+        true
+    }
+
+    /// Where the store does not copy the object whole by itself, it passes through here.
+    fn rename(&self, from: &str, to: &str) -> io::Result<bool> {
+        let Some(Stat { bytes, .. }) = self.stat(from)? else { return Ok(false) };
+        if bytes <= LARGEST_COPY {
+            block_on(self.objects.copy(&self.key(from)?, &self.key(to)?)).map_err(upload_failed)?;
+        }
+        if bytes > LARGEST_COPY || self.stat(to)?.is_none_or(|copy| copy.bytes != bytes) {
+            let mut upload = self.create(to, parent(from), &Attributes::default())?;
+            io::copy(&mut self.read(from, 0)?, &mut upload)?;
+            upload.finish()?;
+        }
+        self.remove(from).map(|()| true)
+    }
+
+    fn replace(&self, path: &str, seen: Option<&Stat>, bytes: &[u8], _scratch: &str) -> io::Result<()> {
+        let key = self.key(path)?;
+        let mode = match found(block_on(self.objects.head(&key)).map_err(failed))? {
+            now if now.clone().map(|object| self.stat_of(object)).as_ref() != seen => {
+                return Err(passing("another run has published into the same folder meanwhile"));
+            }
+            None => PutMode::Create,
+            Some(object) if self.needs_generation && object.version.is_none() => PutMode::Overwrite,
+            Some(ObjectMeta { e_tag, version, .. }) => PutMode::Update(UpdateVersion { e_tag, version }),
+        };
+        block_on(self.objects.put_opts(&key, bytes.to_vec().into(), PutOptions::from(mode))).map(drop).map_err(failed)
+    }
+
+    fn remove(&self, path: &str) -> io::Result<()> {
+        found(block_on(self.objects.delete(&self.key(path)?)).map_err(failed)).map(drop)
+    }
+
+    fn make_folder(&self, _folder: &str) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn clear(&self, folder: &str) -> io::Result<()> {
+        for Stat { path, .. } in self.walk(folder, usize::MAX)? {
+            let note =
+                if path.ends_with(NOTE) { found(super::get(self, &path))?.unwrap_or_default() } else { Vec::new() };
+            match String::from_utf8_lossy(&note).split_once('\n') {
+                Some((id, key)) => {
+                    block_on(self.abort(&self.key(&path)?, &Path::parse(key).map_err(io::Error::other)?, &id.into()))?
+                }
+                None => self.remove(&path)?,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,242 @@
+//! FTP, and FTPS by `AUTH TLS`.
+
+use std::io::{self, Read, Write};
+use std::net::{TcpStream, ToSocketAddrs};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, UNIX_EPOCH};
+
+use suppaftp::list::{File as Entry, ListParser};
+use suppaftp::types::FileType;
+use suppaftp::{FtpError, FtpResult, Mode, RustlsConnector, RustlsFtpStream as Control};
+use tokio_rustls::rustls::ClientConfig;
+use tranche_common::Result;
+use tranche_common::address::Address;
+
+use super::{Attributes, Stat, Storage, Upload, check_options, found, join, parent, passing};
+use crate::tls::{self, Checks};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+type Idle = Arc<Mutex<Vec<Control>>>;
+
+pub struct Ftp {
+    address: Address,
+    idle: Idle,
+}
+
+/// 550 stands for a missing file and for a refused one alike.
+fn failed(error: FtpError) -> io::Error {
+    let FtpError::UnexpectedResponse(response) = &error else {
+        return if error.to_string().contains("certificate") { io::Error::other(error) } else { passing(error) };
+    };
+    match (response.status.code(), error.to_string().to_lowercase().contains("denied")) {
+        (530 | 532 | 553, _) | (550, true) => io::Error::new(io::ErrorKind::PermissionDenied, error),
+        (550, _) => io::Error::new(io::ErrorKind::NotFound, error),
+        (400..500, _) => passing(error),
+        _ => io::Error::other(error),
+    }
+}
+
+fn socket(address: impl ToSocketAddrs) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect(address)?;
+    stream
+        .set_read_timeout(Some(PATIENCE))
+        .and(stream.set_write_timeout(Some(PATIENCE)))
+        .and(stream.set_nodelay(true))?;
+    Ok(stream)
+}
+
+impl Ftp {
+    pub fn new(address: &Address) -> Result<Self> {
+        check_options(address, &["ca"]).map(|()| Self { address: address.clone(), idle: Idle::default() })
+    }
+
+    fn connect(&self) -> io::Result<Control> {
+        let Address { scheme, user, password, hosts, .. } = &self.address;
+        let (host, port) = hosts.first().cloned().unwrap_or_default();
+        let stream = socket((host.as_str(), port.unwrap_or(21)))?;
+        let peer = stream.peer_addr()?;
+        // Data goes to the same host, whichever one the server names.
+        let data =
+            move |named: std::net::SocketAddr| socket((peer.ip(), named.port())).map_err(FtpError::ConnectionError);
+        let mut control = Control::connect_with_stream(stream).map_err(failed)?.passive_stream_builder(data);
+        if scheme == "ftps" {
+            // A configuration of its own, since a server may demand this connection's TLS session for its data.
+            let config: ClientConfig =
+                tls::config(Checks::AuthorityAndName, self.address.option("ca"), None).map_err(io::Error::other)?;
+            control = control.into_secure(RustlsConnector::from(Arc::new(config)), &host).map_err(failed)?;
+        }
+        control.set_mode(if peer.is_ipv6() { Mode::ExtendedPassive } else { Mode::Passive });
+        control
+            .login(user.as_deref().unwrap_or("anonymous"), password.as_deref().unwrap_or_default())
+            .map_err(failed)?;
+        control.transfer_type(FileType::Binary).map_err(failed).map(|()| control)
+    }
+
+    fn take(&self) -> io::Result<Control> {
+        let pop = || self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        std::iter::from_fn(pop)
+            .find_map(|mut control| control.noop().ok().map(|()| control))
+            .map_or_else(|| self.connect(), Ok)
+    }
+
+    fn call<T>(&self, call: impl FnOnce(&mut Control) -> FtpResult<T>) -> io::Result<T> {
+        let mut control = self.take()?;
+        let answer = call(&mut control);
+        if matches!(answer, Ok(_) | Err(FtpError::UnexpectedResponse(_))) {
+            self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(control);
+        }
+        answer.map_err(failed)
+    }
+
+    /// A line break would end the command and start another.
+    fn at(&self, path: &str) -> io::Result<String> {
+        let path = format!("/{}", join(self.address.path.trim_matches('/'), path));
+        if path.contains(['\r', '\n']) {
+            Err(io::Error::new(io::ErrorKind::InvalidInput, "FTP takes no line break in a name"))
+        } else {
+            Ok(path)
+        }
+    }
+
+    fn transfer<S>(
+        &self,
+        start: impl FnOnce(&mut Control) -> FtpResult<S>,
+        finish: fn(S) -> FtpResult<()>,
+    ) -> io::Result<Transfer<S>> {
+        let mut control = self.take()?;
+        let stream = start(&mut control).map_err(failed)?;
+        Ok(Transfer { open: Some((stream, control)), finish, idle: self.idle.clone() })
+    }
+}
+
+struct Transfer<S> {
+    open: Option<(S, Control)>,
+    finish: fn(S) -> FtpResult<()>,
+    idle: Idle,
+}
+
+impl<S> Transfer<S> {
+    /// Only the server's last word tells a whole transfer from one that was cut off.
+    fn end(&mut self) -> io::Result<()> {
+        let Some((stream, control)) = self.open.take() else { return Ok(()) };
+        (self.finish)(stream).map_err(failed)?;
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(control);
+        Ok(())
+    }
+}
+
+impl<S: Read> Read for Transfer<S> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        match self.open.as_mut().map_or(Ok(0), |(stream, _)| stream.read(out)) {
+            Ok(0) if !out.is_empty() => self.end().map(|()| 0),
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => self.end().map(|()| 0),
+            read => read,
+        }
+    }
+}
+
+impl<S: Write> Write for Transfer<S> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.open.as_mut().map_or(Ok(0), |(stream, _)| stream.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.open.as_mut().map_or(Ok(()), |(stream, _)| stream.flush())
+    }
+}
+
+impl<S: Write + Send> Upload for Transfer<S> {
+    fn finish(mut self: Box<Self>) -> io::Result<()> {
+        self.flush().and_then(|()| self.end())
+    }
+}
+
+impl Storage for Ftp {
+    fn list(&self, folder: &str) -> io::Result<Vec<Stat>> {
+        let path = self.at(folder)?;
+        let listed = self.call(|control| {
+            control.cwd(&path)?;
+            match control.mlsd(None) {
+                Err(FtpError::UnexpectedResponse(_)) => Ok((control.list(Some("-a"))?, false)),
+                lines => Ok((lines?, true)),
+            }
+        });
+        let (lines, is_exact) = found(listed)?.unwrap_or_default();
+        let parse =
+            |line: &String| if is_exact { ListParser::parse_mlsd(line).ok() } else { line.parse::<Entry>().ok() };
+        let mut entries = Vec::new();
+        for entry in lines
+            .iter()
+            .filter_map(parse)
+            .filter(|entry| ![".", ".."].contains(&entry.name()) && !entry.name().contains('/'))
+        {
+            let path = join(folder, entry.name());
+            let modified = entry.modified().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() as i64 * 1_000_000;
+            match () {
+                () if entry.is_directory() => entries.push(Stat { path, is_folder: true, ..Stat::default() }),
+                () if !entry.is_file() => {}
+                () if is_exact => entries.push(Stat { path, bytes: entry.size() as u64, modified, ..Stat::default() }),
+                // `LIST` gives no seconds.
+                () => entries.extend(self.stat(&path)?),
+            }
+        }
+        Ok(entries)
+    }
+
+    fn stat(&self, path: &str) -> io::Result<Option<Stat>> {
+        let whole = self.at(path)?;
+        let facts = found(self.call(|control| Ok((control.size(&whole)?, control.mdtm(&whole)?))))?;
+        Ok(facts.map(|(bytes, time)| {
+            let seconds = time.in_tz("UTC").map_or(0, |time| time.timestamp().as_second());
+            Stat { path: path.into(), bytes: bytes as u64, modified: seconds * 1_000_000, ..Stat::default() }
+        }))
+    }
+
+    fn read(&self, path: &str, offset: u64) -> io::Result<Box<dyn Read + Send>> {
+        let path = self.at(path)?;
+        let start = |control: &mut Control| {
+            if offset > 0 {
+                control.resume_transfer(offset as usize)?;
+            }
+            control.retr_as_stream(path)
+        };
+        Ok(Box::new(self.transfer(start, |stream| stream.finish())?))
+    }
+
+    fn create(&self, path: &str, _scratch: &str, _attributes: &Attributes) -> io::Result<Box<dyn Upload>> {
+        let path = self.at(path)?;
+        Ok(Box::new(self.transfer(|control| control.put_with_stream(path), |stream| stream.finish())?))
+    }
+
+    fn rename(&self, from: &str, to: &str) -> io::Result<bool> {
+        let (old, new) = (self.at(from)?, self.at(to)?);
+        match self.call(|control| control.rename(old, new)) {
+            Err(_) if self.stat(from)?.is_none() => Ok(false),
+            renamed => renamed.map(|()| true),
+        }
+    }
+
+    fn remove(&self, path: &str) -> io::Result<()> {
+        let whole = self.at(path)?;
+        self.call(|control| control.rm(whole)).or_else(|error| self.stat(path)?.map_or(Ok(()), |_| Err(error)))
+    }
+
+    fn make_folder(&self, folder: &str) -> io::Result<()> {
+        fn make(control: &mut Control, path: &str) -> FtpResult<()> {
+            if path.is_empty() || control.cwd(path).is_ok() {
+                return Ok(());
+            }
+            make(control, parent(path))?;
+            control.mkdir(path).or_else(|error| control.cwd(path).map_err(|_| error))
+        }
+        let path = self.at(folder)?;
+        self.call(|control| make(control, &path))
+    }
+
+    fn clear(&self, folder: &str) -> io::Result<()> {
+        self.list(folder)?.iter().try_for_each(|file| self.remove(&file.path))?;
+        let path = self.at(folder)?;
+        found(self.call(|control| control.cwd("/").and_then(|()| control.rmdir(path)))).map(drop)
+    }
+}

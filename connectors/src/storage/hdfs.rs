@@ -1,0 +1,137 @@
+//! HDFS, through `hdfs-native`.
+
+use std::io::{self, Read, Write};
+
+use hdfs_native::client::FileStatus;
+use hdfs_native::file::FileWriter;
+use hdfs_native::{Client, ClientBuilder, HdfsError, WriteOptions};
+use tokio_util::io::{StreamReader, SyncIoBridge};
+use tranche_common::address::Address;
+use tranche_common::{Error, Result};
+
+use super::{Attributes, Stat, Storage, Upload, block_on, file_name, found, join, passing};
+
+pub struct Hdfs {
+    client: Client,
+    root: String,
+}
+
+fn failed(error: HdfsError) -> io::Error {
+    let text = format!("{error:?}");
+    match error {
+        HdfsError::FileNotFound(_) => io::ErrorKind::NotFound.into(),
+        _ if text.contains("FileNotFoundException") => io::ErrorKind::NotFound.into(),
+        _ if text.contains("AccessControlException") => {
+            io::Error::new(io::ErrorKind::PermissionDenied, format!("{text:.300}"))
+        }
+        HdfsError::InvalidPath(_)
+        | HdfsError::SASLError(_)
+        | HdfsError::GSSAPIError(..)
+        | HdfsError::NoSASLMechanism => io::Error::other(text),
+        _ => passing(format!("{text:.300}")),
+    }
+}
+
+fn stat(path: String, status: &FileStatus) -> Stat {
+    Stat {
+        path,
+        is_folder: status.isdir,
+        bytes: status.length as u64,
+        modified: status.modification_time as i64 * 1000,
+        version: None,
+    }
+}
+
+impl Hdfs {
+    /// Options are Hadoop's own settings.
+    pub fn new(address: &Address) -> Result<Self> {
+        let (host, port) = address.hosts.first().cloned().unwrap_or_default();
+        let url = format!("hdfs://{host}{}", port.map(|port| format!(":{port}")).unwrap_or_default());
+        let client = ClientBuilder::new().with_url(url).with_config(address.options.clone()).build();
+        let client = client.map_err(|error| Error::invalid(format!("cannot use {address}: {error:?}")))?;
+        Ok(Self { client, root: format!("/{}", address.path) })
+    }
+
+    fn at(&self, path: &str) -> String {
+        join(&self.root, path)
+    }
+}
+
+struct Writing {
+    file: FileWriter,
+    client: Client,
+    path: String,
+    modified: Option<i64>,
+}
+
+impl Write for Writing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        block_on(self.file.write(bytes.to_vec().into())).map_err(failed)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Upload for Writing {
+    fn finish(mut self: Box<Self>) -> io::Result<()> {
+        block_on(self.file.close()).map_err(failed)?;
+        let millis = self.modified.map(|micros| micros.max(0) as u64 / 1000);
+        millis.map_or(Ok(()), |millis| block_on(self.client.set_times(&self.path, millis, millis)).map_err(failed))
+    }
+}
+
+impl Storage for Hdfs {
+    fn list(&self, folder: &str) -> io::Result<Vec<Stat>> {
+        let entries =
+            found(block_on(self.client.list_status(&self.at(folder), false)).map_err(failed))?.unwrap_or_default();
+        Ok(entries.iter().map(|entry| stat(join(folder, file_name(&entry.path)), entry)).collect())
+    }
+
+    fn stat(&self, path: &str) -> io::Result<Option<Stat>> {
+        let status = found(block_on(self.client.get_file_info(&self.at(path))).map_err(failed))?;
+        Ok(status.filter(|status| !status.isdir).map(|status| stat(path.into(), &status)))
+    }
+
+    fn read(&self, path: &str, offset: u64) -> io::Result<Box<dyn Read + Send>> {
+        let file = block_on(self.client.read(&self.at(path))).map_err(failed)?;
+        let offset = file.file_length().min(offset as usize);
+        let bytes = futures::TryStreamExt::map_err(file.read_range_stream(offset, file.file_length() - offset), failed);
+        Ok(Box::new(SyncIoBridge::new(StreamReader::new(Box::pin(bytes)))))
+    }
+
+    fn attributes(&self, path: &str) -> io::Result<Attributes> {
+        let status = block_on(self.client.get_file_info(&self.at(path))).map_err(failed)?;
+        Ok(Attributes { permissions: Some(status.permission.into()), ..Attributes::default() })
+    }
+
+    fn create(&self, path: &str, _scratch: &str, attributes: &Attributes) -> io::Result<Box<dyn Upload>> {
+        let options = WriteOptions::default()
+            .overwrite(true)
+            .create_parent(false)
+            .permission(attributes.permissions.unwrap_or(0o644) & 0o777);
+        let path = self.at(path);
+        let file = block_on(self.client.create(&path, options)).map_err(failed)?;
+        Ok(Box::new(Writing { file, client: self.client.clone(), path, modified: attributes.modified }))
+    }
+
+    fn rename(&self, from: &str, to: &str) -> io::Result<bool> {
+        match block_on(self.client.rename(&self.at(from), &self.at(to), true)) {
+            Err(_) if self.stat(from)?.is_none() => Ok(false),
+            renamed => renamed.map(|()| true).map_err(failed),
+        }
+    }
+
+    fn remove(&self, path: &str) -> io::Result<()> {
+        block_on(self.client.delete(&self.at(path), false)).map(drop).map_err(failed)
+    }
+
+    fn make_folder(&self, folder: &str) -> io::Result<()> {
+        block_on(self.client.mkdirs(&self.at(folder), 0o755, true)).map_err(failed)
+    }
+
+    fn clear(&self, folder: &str) -> io::Result<()> {
+        block_on(self.client.delete(&self.at(folder), true)).map(drop).map_err(failed)
+    }
+}

@@ -1,0 +1,141 @@
+//! A folder on the worker's own disk, or a mounted share.
+
+use std::any::Any;
+use std::fs::{self, File, Metadata, Permissions, TryLockError};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::PathBuf;
+use std::time::{Duration, UNIX_EPOCH};
+
+use xattr::FileExt;
+
+use super::{Attributes, Stat, Storage, Upload, found, join, parent};
+
+const ACL: &str = "system.posix_acl_access";
+
+pub struct Local(pub PathBuf);
+
+fn stat(path: String, metadata: &Metadata) -> Stat {
+    let modified = metadata.mtime() * 1_000_000 + metadata.mtime_nsec() / 1000;
+    Stat { path, is_folder: metadata.is_dir(), bytes: metadata.len(), modified, version: None }
+}
+
+/// A file system that lacks an attribute goes without.
+fn unless_unsupported<T: Default>(result: io::Result<T>) -> io::Result<T> {
+    result.or_else(|error| if error.kind() == io::ErrorKind::Unsupported { Ok(T::default()) } else { Err(error) })
+}
+
+struct Writing(File, Attributes);
+
+impl Write for Writing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Upload for Writing {
+    fn finish(self: Box<Self>) -> io::Result<()> {
+        let Self(file, Attributes { modified, permissions, acl, metadata }) = *self;
+        let metadata = metadata.into_iter().map(|(key, value)| (format!("user.{key}"), value.into_bytes()));
+        for (name, value) in metadata.chain(acl.map(|acl| (ACL.to_owned(), acl))) {
+            unless_unsupported(file.set_xattr(name, &value))?;
+        }
+        permissions.map_or(Ok(()), |mode| file.set_permissions(Permissions::from_mode(mode & 0o777)))?;
+        modified
+            .map_or(Ok(()), |micros| file.set_modified(UNIX_EPOCH + Duration::from_micros(micros.max(0) as u64)))?;
+        file.sync_all()
+    }
+}
+
+impl Storage for Local {
+    /// Links are passed over, since they could lead anywhere.
+    fn list(&self, folder: &str) -> io::Result<Vec<Stat>> {
+        let mut entries = Vec::new();
+        for entry in found(fs::read_dir(self.0.join(folder)))?.into_iter().flatten() {
+            let entry = entry?;
+            let unnamed =
+                |name| io::Error::new(io::ErrorKind::InvalidData, format!("the name {name:?} is not UTF-8. Rename it"));
+            let path = join(folder, &entry.file_name().into_string().map_err(unnamed)?);
+            let metadata = found(entry.metadata())?.filter(|metadata| metadata.is_file() || metadata.is_dir());
+            entries.extend(metadata.map(|metadata| stat(path, &metadata)));
+        }
+        Ok(entries)
+    }
+
+    fn stat(&self, path: &str) -> io::Result<Option<Stat>> {
+        Ok(found(fs::metadata(self.0.join(path)))?
+            .filter(Metadata::is_file)
+            .map(|metadata| stat(path.into(), &metadata)))
+    }
+
+    fn read(&self, path: &str, offset: u64) -> io::Result<Box<dyn Read + Send>> {
+        let mut file = File::open(self.0.join(path))?;
+        file.seek(SeekFrom::Start(offset))?;
+        Ok(Box::new(file))
+    }
+
+    fn seekable(&self, path: &str, _bytes: u64, _spans: &[Range<u64>]) -> io::Result<File> {
+        File::open(self.0.join(path))
+    }
+
+    fn attributes(&self, path: &str) -> io::Result<Attributes> {
+        let file = File::open(self.0.join(path))?;
+        let (permissions, acl) = (Some(file.metadata()?.mode()), unless_unsupported(file.get_xattr(ACL))?);
+        let mut attributes = Attributes { permissions, acl, ..Attributes::default() };
+        for name in unless_unsupported(file.list_xattr())? {
+            let value = name.to_str().and_then(|name| Some((name.strip_prefix("user.")?, file.get_xattr(name).ok()??)));
+            attributes
+                .metadata
+                .extend(value.and_then(|(key, value)| Some((key.to_owned(), String::from_utf8(value).ok()?))));
+        }
+        Ok(attributes)
+    }
+
+    fn create(&self, path: &str, _scratch: &str, attributes: &Attributes) -> io::Result<Box<dyn Upload>> {
+        Ok(Box::new(Writing(File::create(self.0.join(path))?, attributes.clone())))
+    }
+
+    fn rename(&self, from: &str, to: &str) -> io::Result<bool> {
+        match fs::rename(self.0.join(from), self.0.join(to)) {
+            Err(_) if !self.0.join(from).exists() => Ok(false),
+            renamed => renamed.map(|()| true),
+        }
+    }
+
+    fn remove(&self, path: &str) -> io::Result<()> {
+        found(fs::remove_file(self.0.join(path))).map(drop)
+    }
+
+    fn make_folder(&self, folder: &str) -> io::Result<()> {
+        let path = self.0.join(folder);
+        if path.is_dir() {
+            return Ok(());
+        }
+        if !folder.is_empty() {
+            self.make_folder(parent(folder))?;
+        }
+        fs::create_dir_all(&path)?;
+        File::open(path.parent().unwrap_or(&path))?.sync_all()
+    }
+
+    fn clear(&self, folder: &str) -> io::Result<()> {
+        found(fs::remove_dir_all(self.0.join(folder))).map(drop)
+    }
+
+    fn sync(&self, folder: &str) -> io::Result<()> {
+        File::open(self.0.join(folder))?.sync_all()
+    }
+
+    fn lock(&self, folder: &str) -> io::Result<Box<dyn Any>> {
+        let folder = File::open(self.0.join(folder))?;
+        match folder.try_lock() {
+            Err(TryLockError::WouldBlock) => Err(super::passing("another run is publishing into the same folder")),
+            Ok(()) | Err(TryLockError::Error(_)) => Ok(Box::new(folder)),
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! Places that hold files. All calls block, and paths are relative to the store, with `/` between their parts.
+
+mod cloud;
+mod ftp;
+#[cfg(feature = "hdfs")]
+mod hdfs;
+mod local;
+mod sftp;
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, ErrorKind as Io, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use tranche_common::address::Address;
+use tranche_common::{Error, Result};
+
+pub const SCHEMES: [&str; 9] = ["file", "s3", "az", "abfss", "gs", "sftp", "ftp", "ftps", "hdfs"];
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Stat {
+    pub path: String,
+    pub is_folder: bool,
+    pub bytes: u64,
+    /// Microseconds since 1970.
+    pub modified: i64,
+    /// An object's ETag.
+    pub version: Option<String>,
+}
+
+/// Each store keeps those that it has.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Attributes {
+    pub modified: Option<i64>,
+    pub permissions: Option<u32>,
+    /// A POSIX access list, as Linux stores it.
+    pub acl: Option<Vec<u8>>,
+    pub metadata: BTreeMap<String, String>,
+}
+
+pub trait Upload: Write + Send {
+    /// Makes the file whole and durable. One that is dropped instead may be left in part.
+    fn finish(self: Box<Self>) -> io::Result<()>;
+}
+
+pub trait Storage: Send + Sync {
+    /// What is directly in a folder. A missing one is empty.
+    fn list(&self, folder: &str) -> io::Result<Vec<Stat>>;
+
+    /// All files below a folder, down to `depth` levels.
+    fn walk(&self, folder: &str, depth: usize) -> io::Result<Vec<Stat>> {
+        let (folders, mut files): (Vec<_>, Vec<_>) = self.list(folder)?.into_iter().partition(|entry| entry.is_folder);
+        for folder in folders.iter().filter(|_| depth > 1) {
+            files.extend(self.walk(&folder.path, depth - 1)?);
+        }
+        Ok(files)
+    }
+
+    /// `None` where no file is.
+    fn stat(&self, path: &str) -> io::Result<Option<Stat>>;
+
+    /// A stream that breaks gives an error, and never just ends.
+    fn read(&self, path: &str, offset: u64) -> io::Result<Box<dyn Read + Send>>;
+
+    /// A local file in which at least these spans hold the file's bytes.
+    fn seekable(&self, path: &str, bytes: u64, spans: &[Range<u64>]) -> io::Result<File> {
+        let mut file = tempfile::tempfile()?;
+        file.set_len(bytes)?;
+        for span in spans {
+            file.seek(SeekFrom::Start(span.start))?;
+            io::copy(&mut self.read(path, span.start)?.take(span.end.saturating_sub(span.start)), &mut file)?;
+        }
+        file.rewind().map(|()| file)
+    }
+
+    fn attributes(&self, _path: &str) -> io::Result<Attributes> {
+        Ok(Attributes::default())
+    }
+
+    /// The folder must be there. What [`Self::clear`] needs to abort the upload is kept in the folder `scratch`.
+    fn create(&self, path: &str, scratch: &str, attributes: &Attributes) -> io::Result<Box<dyn Upload>>;
+
+    /// Whether a file shows only once it is whole, with no need for a rename.
+    fn is_atomic(&self) -> bool {
+        false
+    }
+
+    /// Replaces what is at `to`. False: nothing is at `from`.
+    fn rename(&self, from: &str, to: &str) -> io::Result<bool>;
+
+    /// Replaces a small file at once. A store that can, refuses if that is no longer as it was `seen`.
+    fn replace(&self, path: &str, _seen: Option<&Stat>, bytes: &[u8], scratch: &str) -> io::Result<()> {
+        let draft = join(scratch, &format!("_{}.pending", uuid::Uuid::new_v4()));
+        put(self, &draft, bytes)?;
+        if self.rename(&draft, path)? { self.sync(parent(path)) } else { Err(Io::NotFound.into()) }
+    }
+
+    /// A file that is not there is passed over.
+    fn remove(&self, path: &str) -> io::Result<()>;
+
+    /// With its parents.
+    fn make_folder(&self, folder: &str) -> io::Result<()>;
+
+    /// Removes a folder of files, and aborts the uploads that are noted there.
+    fn clear(&self, folder: &str) -> io::Result<()>;
+
+    /// Makes the names in a folder survive a power cut.
+    fn sync(&self, _folder: &str) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Keeps others who lock the folder out, where the store has locks.
+    fn lock(&self, _folder: &str) -> io::Result<Box<dyn Any>> {
+        Ok(Box::new(()))
+    }
+}
+
+/// Connects to nothing yet.
+pub fn open(address: &Address) -> Result<Box<dyn Storage>> {
+    Ok(match address.scheme.as_str() {
+        "file" => Box::new(local::Local(address.path.clone().into())),
+        "sftp" => Box::new(sftp::Sftp::new(address)?),
+        "ftp" | "ftps" => Box::new(ftp::Ftp::new(address)?),
+        #[cfg(feature = "hdfs")]
+        "hdfs" => Box::new(hdfs::Hdfs::new(address)?),
+        #[cfg(not(feature = "hdfs"))]
+        "hdfs" => return Err(Error::invalid("this Tranche was built without HDFS. Build it with `--features hdfs`")),
+        _ => Box::new(cloud::Cloud::new(address)?),
+    })
+}
+
+pub fn put(storage: &(impl Storage + ?Sized), path: &str, bytes: &[u8]) -> io::Result<()> {
+    let mut upload = storage.create(path, parent(path), &Attributes::default())?;
+    upload.write_all(bytes)?;
+    upload.finish()
+}
+
+pub fn get(storage: &dyn Storage, path: &str) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    storage.read(path, 0)?.read_to_end(&mut bytes).map(|_| bytes)
+}
+
+pub fn join(folder: &str, name: &str) -> String {
+    if folder.is_empty() || name.is_empty() {
+        format!("{folder}{name}")
+    } else {
+        format!("{}/{name}", folder.trim_end_matches('/'))
+    }
+}
+
+pub fn parent(path: &str) -> &str {
+    path.rsplit_once('/').map_or("", |(folder, _)| folder)
+}
+
+pub fn file_name(path: &str) -> &str {
+    path.rsplit_once('/').map_or(path, |(_, name)| name)
+}
+
+/// The path in its plain form, unless it could lead out of the folder that it is joined to.
+pub fn inside(path: &str) -> Option<String> {
+    let parts: Vec<_> = path.split('/').filter(|part| !["", "."].contains(part)).collect();
+    (!path.starts_with(['/', '\\']) && !path.contains('\0') && !path.split(['/', '\\']).any(|part| part == ".."))
+        .then(|| parts.join("/"))
+}
+
+/// `None` for what is not there.
+fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    result.map(Some).or_else(|error| if error.kind() == Io::NotFound { Ok(None) } else { Err(error) })
+}
+
+fn passing(cause: impl ToString) -> io::Error {
+    io::Error::new(Io::ConnectionAborted, cause.to_string())
+}
+
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    tokio::runtime::Handle::current().block_on(future)
+}
+
+/// Refuses an option that the store would pass over.
+fn check_options(address: &Address, known: &[&str]) -> Result<()> {
+    match address.options.iter().find(|(key, _)| !known.contains(&key.as_str())) {
+        Some((key, _)) => {
+            Err(Error::invalid(format!("{}:// has no option `{key}`. It has {}", address.scheme, known.join(", "))))
+        }
+        None => Ok(()),
+    }
+}
+
+/// A format's library wraps the store's fault, which decides whether another try is worth it.
+pub fn fault(what: impl std::fmt::Display, error: &(dyn std::error::Error + 'static)) -> Error {
+    let mut causes = std::iter::successors(Some(error), |error| error.source());
+    let Some(cause) = causes.find_map(|cause| cause.downcast_ref::<io::Error>()) else {
+        return Error::data(format!("{what}: {error}"));
+    };
+    match (cause.get_ref().and_then(|own| own.downcast_ref::<Error>()), cause.kind()) {
+        (Some(own), _) => own.clone().context(what),
+        (_, Io::InvalidData | Io::InvalidInput | Io::UnexpectedEof) => Error::data(format!("{what}: {cause}")),
+        (_, Io::ConnectionAborted | Io::ConnectionRefused | Io::ConnectionReset | Io::BrokenPipe | Io::TimedOut)
+        | (
+            _,
+            Io::WouldBlock | Io::NotConnected | Io::HostUnreachable | Io::NetworkUnreachable | Io::DirectoryNotEmpty,
+        ) => Error::passing(format!("{what}: {cause}")),
+        _ => Error::file(what, cause),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_path_leads_out() {
+        assert_eq!(super::inside("./a//b..c/").as_deref(), Some("a/b..c"));
+        assert!(["../a", "a/../../b", "/etc/a", "a\\..\\b", "\\a"].iter().all(|path| super::inside(path).is_none()));
+    }
+}

@@ -1,0 +1,97 @@
+//! `files`: copying bytes.
+
+use std::fs::{File, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::time::{Duration, UNIX_EPOCH};
+
+use crate::rig::{Rig, Server, python, tree, words};
+
+fn texts(rig: &Rig) -> Vec<String> {
+    tree(rig.sink.folder.path())
+        .into_iter()
+        .map(|(name, bytes)| format!("{name}: {}", String::from_utf8_lossy(&bytes)))
+        .collect()
+}
+
+fn rig() -> Rig {
+    Rig::new(Server::Files, Server::Files)
+}
+
+#[test]
+fn each_layout_puts_files_where_it_says() {
+    let rig = rig();
+    rig.put(&[("in/a.csv", "id\n1"), ("in/deep/b.csv", "id\r\n2\n"), ("in/deep/a.txt", "")]);
+    let entries = "{from: 'in/**/*.csv', to: kept}, {from: in, to: flat, layout: flatten}, {from: '**/*.csv', to: all.csv, layout: merge}";
+    rig.job(&format!("files: [{entries}]")).run().succeeded();
+    let wanted = [
+        "all.csv: id\n1\n2\n",
+        "flat/a.csv: id\n1",
+        "flat/a.txt: ",
+        "flat/b.csv: id\r\n2\n",
+        "kept/a.csv: id\n1",
+        "kept/deep/b.csv: id\r\n2\n",
+    ];
+    assert_eq!(texts(&rig), wanted);
+    rig.put(&[("in/deep/a.csv", "other\n")]);
+    rig.job("files: {from: in, layout: flatten}").run().exited(2, &["both land on a.csv"]);
+    rig.job("files: {from: '**/*.csv', to: x.csv, layout: merge}").run().exited(1, &["another header"]);
+    rig.job("files: {from: in, to: ../out}").run().exited(2, &["leads outside"]);
+}
+
+#[test]
+fn archives_are_unpacked_within_their_folder_and_within_a_limit() {
+    let rig = rig();
+    python(&format!(
+        "import bz2, io, os, tarfile, zipfile\nos.chdir('{}')\n\
+         with zipfile.ZipFile('z.zip', 'w') as z: z.writestr('d/one', '1'); z.writestr('../stray', 'x')\n\
+         with tarfile.open('t.tar.gz', 'w:gz') as t: link = tarfile.TarInfo('l'); link.type = b'2'; link.linkname = '/'; t.addfile(link); t.addfile(tarfile.TarInfo('l/two'))\n\
+         open('three.bz2', 'wb').write(bz2.compress(b'3')); os.mkdir('big'); open('big/bomb.bz2', 'wb').write(bz2.compress(bytes(66 << 20)))",
+        rig.source.url
+    ));
+    rig.job("files: {from: '*', unpack: true}").run().exited(1, &["../stray", "leads outside"]);
+    let summary = rig.job("files: {from: '*', unpack: true}, badRows: {skip: 1, log: log}").run().succeeded();
+    assert_eq!(
+        (texts(&rig), &summary["rowsSkipped"]),
+        (words("t/l/two:_ three:_3 z/d/one:_1").iter().map(|line| line.replace('_', " ")).collect(), &1.into())
+    );
+    rig.job("files: {from: big, unpack: true}").run().exited(1, &["500 times its size"]);
+}
+
+#[test]
+fn times_and_permissions_are_kept_and_a_window_picks_by_time() {
+    let rig = rig();
+    rig.put(&[("old", "o"), ("edge", "e"), ("new", "n")]);
+    for (name, day) in [("old", 1), ("edge", 2), ("new", 3)] {
+        let file = File::open(rig.source.folder.path().join(name)).unwrap();
+        file.set_modified(UNIX_EPOCH + Duration::from_secs(day * 86_400))
+            .and(file.set_permissions(Permissions::from_mode(0o640)))
+            .unwrap();
+    }
+    let keys = "modifiedAfter: 1970-01-03, modifiedBefore: 1970-01-04T00:00:00Z, preserve: [modified, permissions, acl, metadata], compress: gzip";
+    assert_eq!(rig.job(&format!("files: {{from: '*', {keys}}}")).run().succeeded()["rowsWritten"], 1);
+    let copy = rig.sink.folder.path().join("edge.gz");
+    assert_eq!((copy.metadata().unwrap().mtime(), copy.metadata().unwrap().mode() & 0o777), (2 * 86_400, 0o640));
+    assert_eq!(python(&format!("import gzip; print(gzip.open('{}').read())", copy.display())), "b'e'");
+}
+
+#[test]
+fn a_resume_goes_on_from_the_finished_files_and_names_one_that_changed() {
+    let rig = rig();
+    (0..1000).for_each(|number| _ = rig.put(&[(&format!("{number:03}"), "x")]));
+    assert_eq!(rig.job("files: '*', parallelCopies: 1").crash_at("after-checkpoint:3").code, None);
+    let first = || rig.sink.folder.path().join("000").metadata().unwrap().ino();
+    let before = first();
+    rig.put(&[("998", "longer")]);
+    std::fs::remove_file(rig.source.folder.path().join("999")).unwrap();
+    rig.run().exited(1, &["998 changed during the run"]);
+    let summary = rig.job("files: '*', badRows: {skip: 2, log: log}").run().succeeded();
+    assert_eq!(
+        (&summary["rowsWritten"], &summary["rowsSkipped"], texts(&rig).len(), first()),
+        (&998.into(), &2.into(), 998, before)
+    );
+    assert!(
+        String::from_utf8(tree(&rig.folder.path().join("log")).into_values().flatten().collect())
+            .unwrap()
+            .contains("999 vanished")
+    );
+}

@@ -1,0 +1,152 @@
+//! Rows to and from files.
+
+use crate::rig::{End, Rig, Server, python, tree, words};
+
+const TYPED: &str = r#"CREATE TABLE t (id int PRIMARY KEY, small smallint, flag boolean, price numeric(9,2), exact numeric, ratio float8, note text,
+        raw bytea, day date, at timestamp, instant timestamptz, clock time, code uuid, doc jsonb);
+    INSERT INTO t VALUES (1, -3, true, 1.50, 1e-30, 0.1, E' a,"b"\r\n\\ 🌱', '\x00ff', '2024-02-29', '2024-01-01 01:02:03.000004',
+        '2024-01-01 00:00+02', '12:00:01', 'a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11', '{"a": [1, "x"]}'), (2, 0, false, 0, 7, 'NaN', '', '', NULL, NULL, NULL, NULL, NULL, '"text"');
+    INSERT INTO t (id) SELECT generate_series(3, 500)"#;
+
+#[test]
+fn every_format_gives_back_what_it_was_given() {
+    let rig = Rig::new(Server::Postgres15, Server::Files);
+    rig.source.sql(TYPED);
+    for (index, format) in [
+        "parquet",
+        "avro",
+        "avro, compression: zstd",
+        "csv",
+        "csv, compression: bzip2",
+        "jsonl",
+        "jsonl, compression: gzip",
+    ]
+    .iter()
+    .enumerate()
+    {
+        let single = index % 2 == 0;
+        rig.job(&format!("tables: t, to: f{index}, rangeRows: 100, verify: content, writeAs: {{type: {format}, singleFile: {single}}}")).run().succeeded();
+        assert_eq!(tree(&rig.sink.folder.path().join(format!("f{index}"))).len() == 2, single);
+        rig.tranche(&words("verify job.yaml")).succeeded();
+        rig.source.sql("DROP TABLE IF EXISTS back; CREATE TABLE back (LIKE t)");
+        rig.tranche(&["copy", &rig.sink.url, &rig.source.url, "--table", &format!("f{index}"), "--to", "back"])
+            .succeeded();
+        assert_eq!(rig.source.table("back"), rig.source.table("t"), "{format}");
+    }
+    let read = format!(
+        "import duckdb\n\
+         print([duckdb.sql(f\"SELECT count(*), max(price)::double FROM '{0}/{{files}}'\").fetchone() for files in ['f0/*.parquet', 'f3/*.csv', 'f6/*.jsonl.gz']])",
+        rig.sink.url
+    );
+    assert_eq!(python(&read), "[(500, 1.5), (500, 1.5), (500, 1.5)]");
+    rig.job("tables: t, to: plain, writeAs: {type: avro, compression: gzip}").run().succeeded();
+    let read = format!(
+        "import fastavro, glob; print(*[row['price'] for row in fastavro.reader(open(*glob.glob('{}/plain/*.avro'), 'rb'))][:2])",
+        rig.sink.url
+    );
+    assert_eq!(python(&read), "1.50 0.00");
+}
+
+#[test]
+fn partitions_stay_inside_their_folder_and_read_back() {
+    let rig = Rig::new(Server::Sqlite, Server::Files);
+    rig.source.sql("CREATE TABLE t (id integer PRIMARY KEY, area text); INSERT INTO t VALUES (1, '../..'), (2, 'a/b=c'), (3, NULL), (4, ''), (5, 'a/b=c'), (6, 'a/b=c')");
+    (0..2).for_each(|_| {
+        _ = rig.job("mode: replace, partitionBy: area, verify: content, writeAs: {maxRowsPerFile: 2}").run().succeeded()
+    });
+    let files = tree(rig.sink.folder.path());
+    let folders: Vec<_> = files.keys().map(|name| name.rsplit_once('/').unwrap().0).collect();
+    assert_eq!(
+        folders,
+        ["t", "t/area=..%2F..", "t/area=", "t/area=__HIVE_DEFAULT_PARTITION__", "t/area=a%2Fb%3Dc", "t/area=a%2Fb%3Dc"]
+    );
+    let back = End::new(Server::Sqlite);
+    rig.tranche(&["copy", &rig.sink.url, &back.url]).succeeded();
+    assert_eq!(back.table("t"), rig.source.table("t"));
+}
+
+#[test]
+fn nested_and_unusual_parquet_columns_arrive_and_a_large_file_is_cut_by_row_groups() {
+    let rig = Rig::new(Server::Files, Server::Postgres15);
+    python(&format!(
+        "import pyarrow as a, pyarrow.parquet as p\n\
+         p.write_table(a.table({{'id': a.array(range(900), a.uint16()), 'tags': [[1, None]] * 900, 'deep': [{{'x': [[1]], 'y': None}}] * 900, \
+         'pairs': a.array([[(1, 'a')]] * 900, a.map_(a.int8(), a.string())), 'at': a.array([1000] * 899 + [1], a.timestamp('ns'))}}), '{}/t.parquet', row_group_size=100)",
+        rig.source.url
+    ));
+    rig.job("rangeRows: 200").run().exited(1, &["`at`", "cast"]);
+    let summary = rig
+        .job("rangeRows: 200, tables: [{from: t.parquet, cast: {at: text}}]")
+        .tranche(&words("run job.yaml --restart"))
+        .succeeded();
+    assert_eq!(summary["tables"][0]["ranges"], 5);
+    assert_eq!(
+        rig.sink.sql("SELECT * FROM t WHERE id = 899"),
+        [r#"899|{1,NULL}|{"x":[[1]],"y":null}|{"1":"a"}|1970-01-01T00:00:00.000000001"#]
+    );
+}
+
+#[test]
+fn a_daily_drop_loads_each_file_once_when_it_is_old_enough() {
+    let rig = Rig::new(Server::Files, Server::Postgres15);
+    let rows: String = (1..=3000).map(|id| format!("{id},x\n")).collect();
+    rig.put(&[("in/mon.csv", &format!("id,note\n{rows}")), ("in/tue.jsonl", "[{\"NOTE\": \"y\", \"id\": -1}]")]);
+    python(&format!(
+        "import zipfile; zipfile.ZipFile('{}/in/wed.zip', 'w', 8).writestr('a/wed.csv', 'note;id\\nz;-2')",
+        rig.source.url
+    ));
+    let job = |more: &str| {
+        rig.job(&format!(
+            "mode: insert_direct, batchRows: 500, incremental: true, tables: [{{from: in, to: t}}], {more}"
+        ))
+    };
+    assert_eq!(job("").crash_at("after-commit:2").code, None);
+    assert_eq!(rig.run().succeeded()["rowsWritten"], 3002);
+    rig.put(&[("in/thu.csv", "id,note\n-3,half")]);
+    let old = std::time::UNIX_EPOCH;
+    rig.put(&[("in/fri.csv", "id,note\n-4,whole")]);
+    std::fs::File::open(rig.source.folder.path().join("in/fri.csv")).unwrap().set_modified(old).unwrap();
+    assert_eq!(job("minAge: 1h").run().succeeded()["rowsWritten"], 1);
+    assert_eq!(job("").run().succeeded()["rowsWritten"], 1);
+    assert_eq!(rig.sink.sql("SELECT count(*), count(DISTINCT id), count(note) FROM t"), ["3004|3004|3004"]);
+}
+
+#[test]
+fn what_the_sample_did_not_show_is_named_and_never_changed() {
+    let rig = Rig::new(Server::Files, Server::Sqlite);
+    rig.put(&[("codes.csv", "code\n1\n2\n007\n"), ("keys.jsonl", "{\"a\": 1}\n{\"a\": 2}\n{\"a\": 3, \"late\": 4}\n")]);
+    rig.job("readAs: {sampleRows: 2}")
+        .run()
+        .exited(1, &["007", "line 4 of codes.csv", "cast: {code: text}", "`late`", "sampleRows"]);
+    rig.job("mode: insert").tranche(&words("run job.yaml --restart")).succeeded();
+    assert_eq!(
+        (rig.sink.table("codes"), rig.sink.number("SELECT sum(late) FROM keys")),
+        (vec!["007".into(), "1".into(), "2".into()], 4)
+    );
+}
+
+#[test]
+fn a_spreadsheets_file_reads_with_the_keys_that_its_refusal_names() {
+    let rig = Rig::new(Server::Files, Server::Postgres15);
+    std::fs::write(
+        rig.source.folder.path().join("t.CSV"),
+        b"Sales 2024\r\n\r\nname;day;n\r\nB\xf6;31.01.2024;-\r\n;;\r\n",
+    )
+    .unwrap();
+    rig.job("mode: replace").run().exited(1, &["line 3", "skipRows"]);
+    rig.job("mode: replace, readAs: {skipRows: 2}").run().exited(1, &["encoding"]);
+    rig.job("mode: replace, readAs: {skipRows: 2, encoding: windows-1252, dateFormat: '%d.%m.%Y', nullText: '-'}")
+        .tranche(&words("run job.yaml --restart"))
+        .succeeded();
+    assert_eq!(rig.sink.sql("SELECT name, day + 1, n FROM t"), ["Bö|2024-02-01|NULL"]);
+}
+
+#[test]
+fn a_row_past_the_limit_is_refused() {
+    let rig = Rig::new(Server::Files, Server::Sqlite);
+    python(&format!(
+        "import gzip; gzip.open('{}/t.jsonl.gz', 'wb').write(b'{{\"a\": \"' + b'x' * (65 << 20))",
+        rig.source.url
+    ));
+    rig.job("mode: replace").run().exited(1, &["longer than 64 MiB"]);
+}
