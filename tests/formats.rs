@@ -35,7 +35,7 @@ fn every_format_gives_back_what_it_was_given() {
     }
     let read = format!(
         "import duckdb\n\
-         print([duckdb.sql(f\"SELECT count(*), max(price)::double FROM '{0}/{{files}}'\").fetchone() for files in ['f0/*.parquet', 'f3/*.csv', 'f6/*.jsonl.gz']])",
+         print([duckdb.sql(f\"SELECT count(*), max(price)::double FROM '{0}/{{files}}'\").fetchall()[0] for files in ['f0/*.parquet', 'f3/*.csv', 'f6/*.jsonl.gz']])",
         rig.sink.url
     );
     assert_eq!(python(&read), "[(500, 1.5), (500, 1.5), (500, 1.5)]");
@@ -82,7 +82,7 @@ fn nested_and_unusual_parquet_columns_arrive_and_a_large_file_is_cut_by_row_grou
     assert_eq!(summary["tables"][0]["ranges"], 5);
     assert_eq!(
         rig.sink.sql("SELECT * FROM t WHERE id = 899"),
-        [r#"899|{1,NULL}|{"x":[[1]],"y":null}|{"1":"a"}|1970-01-01T00:00:00.000000001"#]
+        [r#"899|[1, null]|{"x": [[1]], "y": null}|{"1": "a"}|1970-01-01T00:00:00.000000001"#]
     );
 }
 

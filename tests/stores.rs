@@ -124,9 +124,36 @@ fn killed_and_frozen_workers_and_a_restart_leave_each_row_once_and_nothing_else(
         workers[1].stderr().matches("joined").count() > 1 || cluster.busy().len() == 2
     });
     wait_until("nothing is left over", || {
-        store.client("print([name for name in names() if '_tranche' in name])") == "[]"
+        let left = store.client("print([name for name in names() if '_tranche' in name])");
+        println!("left over: {left}");
+        left == "[]"
     });
     assert_eq!(store.client(check), "{'t/_manifest.json'} [(9000, 9000, True)]");
+}
+
+#[test]
+fn an_upload_ends_well_although_its_note_is_gone() {
+    let (store, rig) = (Store::new(Kind::Azure), Rig::new(Server::MariaDb, Server::Files));
+    rig.source.sql(&format!(
+        "CREATE TABLE t (id int PRIMARY KEY, note text); INSERT INTO t SELECT n, REPEAT(MD5(n), 600) FROM {}",
+        rig.source.numbers(1800)
+    ));
+    let ready = rig.folder.path().join("ready");
+    let remove_the_note = format!(
+        "import time\nopen({ready:?}, 'w')\n\
+         for _ in range(2000):\n \
+           notes = [client.delete_blob(name) for name in names() if name.endswith('.upload')]\n \
+           if notes: break\n \
+           time.sleep(0.05)\n\
+         print(len(notes))"
+    );
+    let keys = "writeAs: {compression: none}, limits: {rowsPerSecond: 400}, retry: {count: 0}";
+    std::thread::scope(|scope| {
+        let removed = scope.spawn(|| store.client(&remove_the_note));
+        wait_until("the client is watching", || ready.exists());
+        run(&rig, &rig.source.url, &store.url(""), keys).succeeded();
+        assert_eq!(removed.join().unwrap(), "1");
+    });
 }
 
 #[test]

@@ -23,9 +23,11 @@ const LEADER: &str = "leader";
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const REST: Duration = Duration::from_secs(1);
 
+type Opening = BoxFuture<'static, Result<Arc<dyn Store>>>;
+
 pub struct Member {
     /// Gives the state anew for each term.
-    pub open: Box<dyn Fn() -> BoxFuture<'static, Result<Arc<dyn Store>>> + Send + Sync>,
+    pub open: Box<dyn Fn() -> Opening + Send + Sync>,
     pub seal: Arc<Seal>,
     /// Replaces the key that the state was sealed with.
     pub is_new_key: bool,

@@ -113,7 +113,8 @@ fn a_worker_that_drains_costs_no_attempt_and_another_takes_over() {
             .into_iter()
             .flatten()
             .flatten()
-            .any(|pending| pending.path().read_dir().unwrap().count() > 0)
+            .flat_map(|pending| pending.path().read_dir().unwrap().flatten())
+            .any(|file| file.file_name().to_string_lossy().ends_with(".pending"))
     });
     first.signal("TERM");
     assert!(!first.wait().stderr.contains("unfinished"));

@@ -140,12 +140,13 @@ impl FileWriter {
     fn finish_file(&mut self, partition: &str) -> Result<()> {
         let Some((name, file)) = self.open.remove(partition) else { return Ok(()) };
         let (files, path, rows) = (&self.folder.files, self.folder.pending_path(&name), file.rows);
-        let bytes = file.finish().map_err(files.cannot("write", &path))?;
+        // A store may keep an object although its upload ended in an error.
+        let bytes = file.finish().map_err(files.cannot("write", &path));
         if files.storage.is_atomic() && !self.folder.is_open()? {
             files.storage.remove(&path).map_err(files.cannot("remove", &path))?;
             return Err(Error::passing("the run's hidden folder is gone"));
         }
-        self.finished.push(PendingFile { name, rows, bytes });
+        self.finished.push(PendingFile { name, rows, bytes: bytes? });
         Ok(())
     }
 

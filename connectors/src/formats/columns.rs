@@ -124,7 +124,10 @@ impl Tree {
     fn write(&self, row: usize, out: &mut Vec<u8>) -> Result<()> {
         let (Self::Leaf(array) | Self::List(array, ..) | Self::Map(array, ..) | Self::Object(array, _)) = self;
         let (brackets, items) = match self {
-            _ if array.is_null(row) => return Ok(Value::Null.write_json(out)),
+            _ if array.is_null(row) => {
+                Value::Null.write_json(out);
+                return Ok(());
+            }
             Self::Leaf(array) => return Cells::new(array).map(|cells| super::encode::write_json(&cells.get(row), out)),
             Self::List(_, ends, _) => (b"[]", ends[row] as usize..ends[row + 1] as usize),
             Self::Map(_, ends, _) => (b"{}", ends[row] as usize..ends[row + 1] as usize),

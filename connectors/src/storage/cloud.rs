@@ -162,7 +162,11 @@ impl Uploading {
         }
         objects.complete_multipart(&self.key, &id, std::mem::take(&mut self.parts)).await?;
         self.id = None;
-        objects.delete(&self.note).await
+        match objects.delete(&self.note).await {
+            // Clean-up, or an earlier try of this request, has removed it.
+            Err(object_store::Error::NotFound { .. }) => Ok(()),
+            deleted => deleted,
+        }
     }
 }
 

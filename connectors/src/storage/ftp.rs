@@ -188,7 +188,7 @@ impl Storage for Ftp {
         let whole = self.at(path)?;
         let facts = found(self.call(|control| Ok((control.size(&whole)?, control.mdtm(&whole)?))))?;
         Ok(facts.map(|(bytes, time)| {
-            let seconds = time.in_tz("UTC").map_or(0, |time| time.timestamp().as_second());
+            let seconds = time.duration_since(jiff::civil::date(1970, 1, 1).into()).as_secs().max(0);
             Stat { path: path.into(), bytes: bytes as u64, modified: seconds * 1_000_000, ..Stat::default() }
         }))
     }
