@@ -58,6 +58,22 @@ fn archives_are_unpacked_within_their_folder_and_within_a_limit() {
 }
 
 #[test]
+fn archives_that_would_overwrite_each_other_are_refused_before_anything_is_copied() {
+    let rig = rig();
+    python(&format!(
+        "import os, tarfile, zipfile\nos.chdir('{}')\n\
+         with zipfile.ZipFile('a.zip', 'w') as z: z.writestr('d/one', '1')\n\
+         with tarfile.open('a.tar', 'w') as t: t.addfile(tarfile.TarInfo('d/one'))",
+        rig.source.url
+    ));
+    rig.job("files: {from: '*', unpack: true, layout: flatten}").run().exited(2, &["both land on one"]);
+    rig.job("files: {from: '*', unpack: true}").run().exited(2, &["both land on a.", "its own `to`"]);
+    rig.put(&[("a/d/one", "2")]).job("files: {from: '**', unpack: true}").run().exited(2, &["both land on a/d/one"]);
+    rig.job("files: {from: '*'}, badRows: 1").run().exited(2, &["not `1`", "`skip`"]);
+    assert_eq!(texts(&rig), Vec::<String>::new());
+}
+
+#[test]
 fn times_and_permissions_are_kept_and_a_window_picks_by_time() {
     let rig = rig();
     rig.put(&[("old", "o"), ("edge", "e"), ("new", "n")]);

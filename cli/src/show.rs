@@ -158,7 +158,8 @@ fn table_plan_json(table: &TablePlan) -> serde_json::Value {
 
 fn print_table_plan(table: &TablePlan) {
     let (rows, size) = (HumanCount(table.estimated_rows), ByteSize(table.estimated_bytes));
-    print(format!("{} to {}, by {}: about {rows} rows, {size}", table.from, table.to, table.mode().word()));
+    let to = if table.to.is_empty() { "the sink's folder" } else { &table.to };
+    print(format!("{} to {to}, by {}: about {rows} rows, {size}", table.from, table.mode().word()));
     match table.split_by[..] {
         [] => print("  one stream"),
         _ => print(format!("  {} range(s) by {}", table.ranges.len(), table.split_by.join(", "))),

@@ -128,7 +128,13 @@ impl Reader<'_> {
         let mut message = DynamicMessage::new(descriptor.clone());
         let Some(pairs) = pairs(node) else {
             if let Some(first) = descriptor.get_field(1) {
-                message.set_field(&first, self.field(node, &first)?);
+                let others: Vec<_> =
+                    descriptor.fields().skip(1).map(|field| format!("`{}`", field.json_name())).collect();
+                let value = self.field(node, &first).map_err(|error| match first.kind() {
+                    Kind::Enum(_) => error.advise(format!("A mapping here also takes {}", others.join(", "))),
+                    _ => error,
+                });
+                message.set_field(&first, value?);
             }
             return Ok(message);
         };

@@ -21,7 +21,7 @@ use super::inspect::by_files;
 use super::read::{cursor, position};
 use crate::formats::format_of;
 use crate::formats::packing::{Bounded, archive_stem, compression_of, each_entry, most_unpacked, unpacked};
-use crate::storage::{Attributes, file_name, inside, join};
+use crate::storage::{Attributes, Stat, file_name, inside, join};
 
 /// A file's first row has its attributes, and its last has its size.
 pub const CHUNK_COLUMNS: [(&str, Kind); 4] =
@@ -69,7 +69,6 @@ struct Chunks<'a> {
     /// Of a merge: the first file's header, and whether a line is open.
     header: Option<Vec<u8>>,
     is_in_line: bool,
-    flat_names: HashSet<String>,
 }
 
 impl Chunks<'_> {
@@ -142,9 +141,7 @@ impl Chunks<'_> {
         if self.sending.keys.layout() == Layout::Merge {
             return self.append(from, stream).map(|()| to);
         }
-        if self.sending.keys.layout() == Layout::Flatten && !self.flat_names.insert(to.clone()) {
-            return Err(same_name(&to));
-        }
+
         (self.attributes, self.size) = (Some(serde_json::to_string(&self.sending.kept(attributes))?), 0);
         self.pour(from, &to, stream).map(|()| to)
     }
@@ -198,11 +195,43 @@ impl Chunks<'_> {
     }
 }
 
-fn same_name(name: &str) -> Error {
-    Error::invalid(format!("two files would both land on {name}. Use `layout: preserve`"))
-}
-
 impl Files {
+    /// The copy itself reports an archive that is broken, where `badRows` can skip it.
+    fn entry_names(&self, archive: &Stat) -> Vec<String> {
+        let mut names = Vec::new();
+        let _ = each_entry(&*self.storage, (&archive.path, archive.bytes), |name, _, _| {
+            names.extend(inside(name).filter(|name| !name.is_empty()));
+            Ok(true)
+        });
+        names
+    }
+
+    /// Ranges do not see each other's names, so this is known before any is copied.
+    fn check_names_differ(&self, sending: &Sending, files: &[Stat]) -> Result<()> {
+        let (keys, mut taken) = (&sending.keys, HashSet::new());
+        let holds_files = |folder: String| {
+            let first = files.partition_point(|file| file.path < folder);
+            files.get(first).is_some_and(|file| file.path.starts_with(&folder))
+        };
+        let names = |file: &Stat| match archive_stem(&file.path) {
+            _ if !keys.unpack => vec![file.path.clone()],
+            None => vec![compression_of(&file.path).0.into()],
+            Some(stem) if keys.layout() == Layout::Flatten || holds_files(format!("{stem}/")) => {
+                self.entry_names(file).iter().map(|name| join(stem, name)).collect()
+            }
+            Some(stem) => vec![stem.into()],
+        };
+        match files.iter().flat_map(names).map(|name| sending.target(&name)).find(|name| !taken.insert(name.clone())) {
+            Some(twice) if keys.layout() == Layout::Flatten => {
+                Err(Error::invalid(format!("two files would both land on {twice}. Use `layout: preserve`")))
+            }
+            Some(twice) => Err(Error::invalid(format!(
+                "two files would both land on {twice}. Give each an entry with its own `to`"
+            ))),
+            None => Ok(()),
+        }
+    }
+
     pub(super) fn inspect_files(&self, spec: &TableSpec, keys: &FileSet) -> Result<SourceTable> {
         let (found, merges) = (self.find(&keys.from, true)?, keys.layout() == Layout::Merge);
         let (sending, mut files) = (Sending { keys: keys.clone(), base: found.base }, found.files);
@@ -215,12 +244,8 @@ impl Files {
                 "`layout: merge` takes up to 3,000 files, a file's name in `to`, and no `incremental`",
             ));
         }
-        let mut names = HashSet::new();
-        let plain = files.iter().filter(|file| !(merges || keys.unpack && archive_stem(&file.path).is_some()));
-        let mut targets =
-            plain.map(|file| sending.target(if keys.unpack { compression_of(&file.path).0 } else { &file.path }));
-        if let Some(twice) = targets.find(|name| !names.insert(name.clone())) {
-            return Err(same_name(&twice));
+        if !merges {
+            self.check_names_differ(&sending, &files)?;
         }
         let rows = files.len() as u64;
         Ok(SourceTable {
@@ -243,16 +268,8 @@ impl Files {
         let (sending, pieces): (Sending, _) = (serde_json::from_str(&read.table.relation)?, &read.bounds.pieces);
         let (merges, attributes) =
             (sending.keys.layout() == Layout::Merge, Some(serde_json::to_string(&Attributes::default())?));
-        let mut chunks = Chunks {
-            files: self,
-            sending: &sending,
-            out,
-            attributes,
-            size: 0,
-            header: None,
-            is_in_line: false,
-            flat_names: HashSet::new(),
-        };
+        let mut chunks =
+            Chunks { files: self, sending: &sending, out, attributes, size: 0, header: None, is_in_line: false };
         let mut unsent = 0;
         for (index, piece) in pieces.iter().enumerate().skip(position(&read.bounds).0) {
             let is_full = match chunks.piece(piece) {
