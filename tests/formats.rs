@@ -112,6 +112,18 @@ fn a_daily_drop_loads_each_file_once_when_it_is_old_enough() {
 }
 
 #[test]
+fn no_file_and_no_entry_is_left_out_in_silence() {
+    let rig = Rig::new(Server::Files, Server::Sqlite);
+    rig.put(&[("t/a.csv", "id\n1\n"), ("t/b.dat", "id\n2\n")]);
+    rig.job("tables: [t]").run().exited(0, &["left out, such as t/b.dat"]);
+    python(&format!(
+        "import zipfile\nwith zipfile.ZipFile('{}/z.zip', 'w') as z: [z.writestr('x.csv', f'id\\n{{n}}') for n in (1, 2)]",
+        rig.source.url
+    ));
+    rig.job("tables: [z.zip]").run().exited(1, &["two entries of one name"]);
+}
+
+#[test]
 fn what_the_sample_did_not_show_is_named_and_never_changed() {
     let rig = Rig::new(Server::Files, Server::Sqlite);
     rig.put(&[("codes.csv", "code\n1\n2\n007\n"), ("keys.jsonl", "{\"a\": 1}\n{\"a\": 2}\n{\"a\": 3, \"late\": 4}\n")]);

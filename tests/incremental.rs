@@ -186,3 +186,15 @@ fn a_configuration_table_drives_the_job() {
     assert_eq!(rig.sink.sql("SELECT text FROM one"), ["row 1", "row 2", "row 3"]);
     assert_eq!(rig.sink.table("two").len(), 1);
 }
+
+#[test]
+fn a_later_time_that_sqlite_cannot_read_is_refused_and_not_passed_over() {
+    let rig = Rig::new(Server::Sqlite, Server::Sqlite);
+    rig.source.sql("CREATE TABLE t (id integer PRIMARY KEY, at text); INSERT INTO t VALUES (1, '2024-01-01 10:00:00')");
+    rig.job("mode: merge, incremental: at").run().succeeded();
+    rig.source.sql("INSERT INTO t VALUES (2, '2024-01-03T00:00:00+0100')");
+    rig.run().exited(2, &["no ISO 8601 date"]);
+    rig.source.sql("UPDATE t SET at = '2024-01-03T00:00:00+01:00' WHERE id = 2");
+    rig.run().succeeded();
+    rig.assert_copied("t");
+}

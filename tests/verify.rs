@@ -60,6 +60,37 @@ fn a_table_with_no_key_is_compared_by_whole_rows() {
 }
 
 #[test]
+fn a_repair_adds_no_row_that_a_run_would_append_again() {
+    let rig = Rig::new(Server::Sqlite, Server::Sqlite);
+    rig.source.sql("CREATE TABLE t (id integer PRIMARY KEY); INSERT INTO t VALUES (1), (2)");
+    rig.job("mode: insert, incremental: id").run().succeeded();
+    rig.source.sql("INSERT INTO t VALUES (3); DELETE FROM t WHERE id = 1");
+    rig.tranche(&words("verify job.yaml --repair --delete")).exited(1, &["Run the job first"]);
+    rig.run().succeeded();
+    rig.tranche(&words("verify job.yaml --repair --delete")).succeeded();
+    assert_eq!(rig.sink.sql("SELECT id FROM t ORDER BY id"), ["2", "3"]);
+}
+
+#[test]
+fn a_repair_brings_no_old_version_back_from_a_merged_drop() {
+    let rig = Rig::new(Server::Files, Server::Sqlite);
+    rig.sink.sql("CREATE TABLE t (id integer PRIMARY KEY, note text)");
+    rig.job("mode: merge, incremental: true, tables: [{from: '*.csv', to: t}]");
+    rig.put(&[("9.csv", "id,note\n1,old\n")]).run().succeeded();
+    rig.put(&[("10.csv", "id,note\n1,new\n")]).run().succeeded();
+    rig.tranche(&words("verify job.yaml --repair")).exited(1, &["old versions"]);
+    assert_eq!(rig.sink.sql("SELECT note FROM t"), ["new"]);
+}
+
+#[test]
+fn a_partition_whose_name_looks_hidden_is_read_back() {
+    let rig = Rig::new(Server::Sqlite, Server::Files);
+    rig.source.sql("CREATE TABLE t (id integer PRIMARY KEY, _kind text); INSERT INTO t VALUES (1, 'x')");
+    rig.job("partitionBy: [_kind]").run().succeeded();
+    rig.tranche(&words("verify job.yaml")).exited(0, &["equal, 1 row"]);
+}
+
+#[test]
 fn a_repair_follows_foreign_keys_and_keys_of_any_type() {
     let rig = Rig::new(Server::Postgres15, Server::MariaDb);
     rig.source.sql(

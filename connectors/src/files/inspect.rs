@@ -155,8 +155,7 @@ impl Files {
         let pattern = spec.from.as_ref().map(|from| from.name.as_str()).unwrap_or_default();
         let found = self.find(pattern, false)?;
         let is_folder = found.base == pattern.trim_matches('/');
-        let mut files = found.files;
-        files.retain(|file| {
+        let (mut files, unknown): (Vec<_>, Vec<_>) = found.files.into_iter().partition(|file| {
             !is_folder
                 || format_of(&file.path).is_some()
                 || archive_stem(&file.path).is_some()
@@ -201,6 +200,13 @@ impl Files {
             ..SourceTable::default()
         };
         table.definition = Definition { engine: "files".into(), ..Definition::default() };
+        table.warnings.extend(unknown.first().map(|file| {
+            format!(
+                "{} file(s) of no known format are left out, such as {}. `readAs` names a format for all",
+                unknown.len(),
+                file.path
+            )
+        }));
         table.row_bytes =
             (sample.bytes as u64).checked_div(sample.rows).unwrap_or(4 * sample.columns.len() as u64).max(1);
         for (name, (declared, guess)) in sample.columns {

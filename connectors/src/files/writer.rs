@@ -95,7 +95,11 @@ impl Shape {
                         .to_string()
                         .replace(NULL_PARTITION, &format!("%5F{}", &NULL_PARTITION[1..])),
                 };
-                format!("{}={value}", percent_encode(columns[*index].name.as_bytes(), ESCAPED))
+                // Readers pass over a folder that starts with either sign.
+                match percent_encode(columns[*index].name.as_bytes(), ESCAPED).to_string() {
+                    name if name.starts_with(['_', '.']) => format!("%{:X}{}={value}", name.as_bytes()[0], &name[1..]),
+                    name => format!("{name}={value}"),
+                }
             };
             groups
                 .entry(self.partitions.iter().map(folder).collect::<Vec<_>>().join("/"))

@@ -164,6 +164,11 @@ pub fn each_entry(
     if has_extension(path, "zip") {
         let file = storage.seekable(path, bytes, std::slice::from_ref(&(0..bytes))).map_err(|error| broken(&error))?;
         let mut archive = zip::ZipArchive::new(io::BufReader::new(file)).map_err(|error| broken(&error))?;
+        if archive.has_duplicate_names() {
+            return Err(Error::data(format!(
+                "{path} holds two entries of one name. Pack it again with names that differ"
+            )));
+        }
         for index in 0..Some(archive.len()).filter(|count| *count <= MOST_ENTRIES).ok_or_else(too_many)? {
             let entry = archive.by_index(index).map_err(|error| broken(&error))?;
             let time = entry.last_modified().and_then(|time| chrono::NaiveDateTime::try_from(time).ok());

@@ -67,9 +67,14 @@ pub async fn narrow<S: Reads>(
         return Ok(());
     };
     let undated = within(table, &format!("{name} IS NOT NULL AND ({value} IS NULL OR {name} NOT LIKE '____-__-__%')"));
-    if !watermark.has_started && value != name && count(session, &undated, 1).await? > 0 {
+    // Later runs look only at text from around the watermark on, which an index can serve.
+    let undated = match floor.as_ref().filter(|_| watermark.has_started) {
+        Some(floor) => within(&undated, &format!("{name} > date('{}', '-2 days')", scale.show(floor.value))),
+        None => undated,
+    };
+    if value != name && count(session, &undated, 1).await? > 0 {
         return Err(Error::invalid(format!(
-            "`{}` holds a value that is no ISO 8601 date, so it cannot be a watermark",
+            "`{}` holds a value that is no ISO 8601 date as SQLite reads them, such as 2026-01-31T12:00:00+01:00, so it cannot be a watermark",
             column.name
         )));
     }

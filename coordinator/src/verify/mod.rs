@@ -213,6 +213,7 @@ async fn verify_table(
         }
         let mending = comparison.mending(plan).await?;
         while let Some(differences) = comparison.differences(&mut summary).await? {
+            repair::check_not_appended_later(plan.spec(), &differences)?;
             *repaired += comparison.repair(&mending, differences, deletes).await?;
         }
         summary = comparison.sum().await?;

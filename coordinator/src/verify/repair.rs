@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use futures::TryStreamExt;
 use tranche_common::compare::RowKey;
-use tranche_common::plan::TablePlan;
+use tranche_common::job::ModeExt;
+use tranche_common::plan::{TablePlan, TableSpec};
 use tranche_common::sink::Mending;
 use tranche_common::task::{MendRange, Outcome, Step};
 use tranche_common::{Error, Result};
@@ -14,12 +15,32 @@ use tranche_proto::{DifferenceKind, Mode};
 use super::{Comparison, Differences};
 use crate::errands::outcome;
 
+/// A repair does not move the watermark, so a row that it adds could be appended again.
+pub(super) fn check_not_appended_later(spec: &TableSpec, differences: &Differences) -> Result<()> {
+    let appends = spec.settings.incremental.is_some() && !spec.mode().is_merge();
+    if appends && differences.values().flatten().any(|(kind, _)| *kind == DifferenceKind::Missing) {
+        return Err(Error::invalid("it lacks rows that the next run may append, which a repair would double").advise(
+            "Run the job first. Rows that are still missing then can be repaired by the same job without `incremental`",
+        ));
+    }
+    Ok(())
+}
+
 impl Comparison<'_> {
     pub(super) async fn mending(&self, plan: &TablePlan) -> Result<Arc<Mending>> {
         let key = self.pairing.key.clone();
         if key.is_empty() {
             return Err(Error::invalid("it differs, and has no key by which to repair it")
                 .advise("Name one with `mergeKeys`, or copy it again with `mode: truncate_insert`"));
+        }
+        if plan.spec().settings.incremental.is_some()
+            && plan.spec().mode().is_merge()
+            && plan.source.definition.engine == "files"
+        {
+            return Err(Error::invalid(
+                "a merged drop of files holds a row's old versions too, so a repair could bring one back",
+            )
+            .advise("Repair from a job without `incremental`, whose `from` names only the files that count"));
         }
         let mut draft = plan.draft.clone();
         let mode = if self.pairing.is_indexed { Mode::MergeDirect } else { Mode::InsertDirect };
