@@ -63,7 +63,8 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("process {} said: {}", self.child.id(), self.stderr());
+            let ending = self.child.try_wait().ok().flatten().map_or("running".into(), |status| status.to_string());
+            eprintln!("process {} ({ending}) said: {}", self.child.id(), self.stderr());
         }
         let _ = self.child.kill();
         let _ = self.child.wait();
