@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import results
@@ -27,6 +27,9 @@ def run(command: str, cases: dict[str, Case], only_tools: list[str] | None, opti
         tools = [tranche, *(peer for peer in case.peers if only_tools is None or peer.__name__ in only_tools)]
         rounds: dict[str, list[Figures]] = {tool.__name__: [] for tool in tools}
         failures: dict[str, str] = {}
+        # Whoever went first would pay for filling the servers' memory. A failure here comes again in a counted turn.
+        with suppress(Failure):
+            _take_turn(name, case, tranche, options)
         for number in range(options.rounds):
             # Going first can help or hurt, so it goes round.
             first = number % len(tools)
