@@ -76,9 +76,12 @@ impl Write {
 /// Joins changes into few transactions, keeping their order and splitting none.
 fn pack(changes: Vec<Vec<Write>>) -> Vec<Vec<Write>> {
     let mut packed: Vec<Vec<Write>> = Vec::new();
+    // Each stands for any number of records.
+    let wipes = |writes: &[Write]| writes.iter().any(|write| matches!(write, Write::DeletePrefix(_)));
     for change in changes {
         let fits = |open: &&mut Vec<Write>| {
             open.len() + change.len() <= MAX_RECORDS
+                && !(wipes(open) && wipes(&change))
                 && open.iter().chain(&change).map(Write::bytes).sum::<usize>() <= MAX_BYTES
                 && !open
                     .iter()
@@ -130,6 +133,7 @@ mod tests {
         let many = pack((0..250).map(|key| vec![put(&key.to_string(), 1)]).collect());
         assert_eq!(many.iter().map(Vec::len).collect::<Vec<_>>(), [100, 100, 50]);
         assert_eq!(pack(vec![vec![put("a", 600 << 10)], vec![put("b", 600 << 10)]]).len(), 2);
+        assert_eq!(pack(["a/1", "a/2", "a/"].map(|prefix| vec![Write::DeletePrefix(prefix.into())]).into()).len(), 3);
     }
 
     #[test]

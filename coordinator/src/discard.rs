@@ -76,7 +76,8 @@ impl Coordinator {
         for table in run.tables.values_mut().filter(|table| table.record.phase != Phase::Done) {
             table.reset();
             table.record.plan_version = 0;
-            run.changes.push(vec![table.save(), table.delete_parts()]);
+            run.changes.push(vec![table.save()]);
+            run.changes.extend(table.delete_parts());
         }
         run.stop(State::Cancelled, wall_clock());
         self.store.apply(run.changes).await?;

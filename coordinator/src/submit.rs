@@ -289,7 +289,7 @@ fn adopt(run: &mut Run, reset: &[TableId], survey: &Survey, plans: Vec<(TableSpe
     let mut ids = BTreeMap::new();
     for id in reset {
         if let Some(table) = run.tables.remove(id) {
-            run.changes.push(vec![table.delete()]);
+            run.changes.extend(table.delete());
             let TableRecord { spec, phase, mut earlier, totals, .. } = table.record;
             if phase == Phase::Done && spec.settings.incremental.is_some() {
                 (earlier.written, earlier.skipped) =

@@ -207,7 +207,7 @@ impl Run {
                 _ => {
                     self.enter_phase(id, Phase::Done);
                     let parts = self.table(id)?.delete_parts();
-                    self.changes.push(vec![parts]);
+                    self.changes.extend(parts);
                 }
             },
             (Work::Publish(first), Outcome::Published(published)) => self.published(first, published)?,

@@ -21,7 +21,9 @@ const PAGE_BYTES: u64 = 32 << 20;
 const FEWEST_RANGE_ROWS: u64 = 50_000;
 const MOST_RANGE_FILES: usize = 250;
 const RANGE_FILE_BYTES: u64 = 16 << 20;
-const RANGES_FOR_EACH_SLOT: u64 = 4;
+/// Each slot gets a range for so much of the table, up to the most. Every range starts with round trips.
+const TABLE_BYTES_FOR_A_ROUND: u64 = 32 << 20;
+const MOST_ROUNDS: u64 = 4;
 
 pub struct Table {
     key: String,
@@ -49,7 +51,12 @@ impl Sizes {
 
     pub fn of_table(table: &SourceTable, spec: &TableSpec, slots: u32) -> Self {
         let (settings, width) = (&spec.settings, table.row_bytes.max(1));
-        let share = table.rows / (RANGES_FOR_EACH_SLOT * u64::from(slots));
+        // A range may write only so many files.
+        let makes_many_files = !spec.partition_by().is_empty()
+            || settings.write_as.as_ref().is_some_and(|keys| keys.max_rows_per_file.is_some());
+        let fewest_rounds = if makes_many_files { MOST_ROUNDS } else { 1 };
+        let rounds = (table.rows.saturating_mul(width) / TABLE_BYTES_FOR_A_ROUND).clamp(fewest_rounds, MOST_ROUNDS);
+        let share = table.rows.div_ceil(rounds * u64::from(slots));
         let is_held_whole = !table.embedded.is_empty() && !table.access.unique;
         let range_bytes = if is_held_whole { HELD_RANGE_BYTES } else { RANGE_BYTES };
         Self {
@@ -147,12 +154,16 @@ impl Table {
         Write::json(self.key.clone(), &self.record)
     }
 
-    pub fn delete(&self) -> Write {
-        Write::DeletePrefix(self.key.clone())
+    pub fn delete(&self) -> impl Iterator<Item = Vec<Write>> + use<> {
+        [vec![Write::Delete(self.key.clone())]].into_iter().chain(self.delete_parts())
     }
 
-    pub fn delete_parts(&self) -> Write {
-        Write::DeletePrefix(format!("{}/", self.key))
+    /// Takes several changes, so the table's record must have switched its parts off. A million ranges in one
+    /// would stall etcd for longer than the leader's lease.
+    pub fn delete_parts(&self) -> Vec<Vec<Write>> {
+        // A slice is the 10,000 ids that differ in their last four digits.
+        let slices = (0..self.record.next_range / 10_000).map(|slice| format!("{}/range/{slice:06}", self.key));
+        slices.chain([format!("{}/", self.key)]).map(|prefix| vec![Write::DeletePrefix(prefix)]).collect()
     }
 
     /// The changes take effect when the table's record is saved after them.
@@ -240,5 +251,46 @@ impl Table {
     /// Rows may have moved between the reads of a table that has no key.
     pub fn needs_fingerprint(&self) -> bool {
         self.plan.source.access.positional && self.record.read_under.unwrap_or(0) == 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_is_deleted_in_slices_with_its_record_first() {
+        let mut table = Table::new("t".into(), TableRecord::default());
+        let mut stored = vec!["t".to_owned(), "t/plan/1/0000".to_owned()];
+        for _ in 0..25_000 {
+            let (_, Write::Put(key, _)) = table.add_range(RangeRecord::default()) else { panic!() };
+            stored.push(key);
+        }
+        let removed = table.delete().map(|change| {
+            let covers = |key: &mut String| match &change[..] {
+                [Write::Delete(own)] => key == own,
+                [Write::DeletePrefix(prefix)] => key.starts_with(prefix),
+                other => panic!("{other:?}"),
+            };
+            stored.extract_if(.., covers).count()
+        });
+        assert_eq!(removed.collect::<Vec<_>>(), [1, 10_000, 10_000, 5001]);
+    }
+
+    #[test]
+    fn a_larger_table_gives_each_slot_more_ranges() {
+        let ranges = [60_000, 500_000, 1_000_000, 4_000_000, 100_000_000].map(|rows| {
+            let table = SourceTable { rows, row_bytes: 100, ..SourceTable::default() };
+            rows.div_ceil(Sizes::of_table(&table, &TableSpec::default(), 4).range_rows)
+        });
+        assert_eq!(ranges, [2, 4, 8, 16, 75]);
+    }
+
+    #[test]
+    fn ranges_stay_small_where_each_makes_many_files() {
+        let (table, mut spec) =
+            (SourceTable { rows: 600_000, row_bytes: 100, ..Default::default() }, TableSpec::default());
+        spec.settings.write_as.get_or_insert_default().max_rows_per_file = Some(25);
+        assert_eq!(Sizes::of_table(&table, &spec, 4).range_rows, FEWEST_RANGE_ROWS);
     }
 }
