@@ -2,6 +2,13 @@
 
 use crate::rig::{Rig, Server};
 
+/// Each range is one file.
+fn rows_of_ranges(rig: &Rig) -> Vec<u64> {
+    let manifest = std::fs::read(rig.sink.folder.path().join("t/_manifest.json")).unwrap();
+    let manifest: serde_json::Value = serde_json::from_slice(&manifest).unwrap();
+    manifest["runs"][0]["files"].as_array().unwrap().iter().map(|file| file["rows"].as_u64().unwrap()).collect()
+}
+
 on!(no_range_of_a_skewed_key_holds_more_than_twice_its_share: Postgres15, Postgres18, MariaDb, MySql, Sqlite);
 fn no_range_of_a_skewed_key_holds_more_than_twice_its_share(server: Server) {
     let rig = Rig::new(server, Server::Files);
@@ -12,11 +19,8 @@ fn no_range_of_a_skewed_key_holds_more_than_twice_its_share(server: Server) {
     ));
     rig.job("rangeRows: 2000").run().succeeded();
     rig.assert_copied("t");
-    let manifest = std::fs::read(rig.sink.folder.path().join("t/_manifest.json")).unwrap();
-    let manifest: serde_json::Value = serde_json::from_slice(&manifest).unwrap();
-    // Each range is one file.
-    let rows: Vec<_> = manifest["runs"][0]["files"].as_array().unwrap().iter().map(|file| &file["rows"]).collect();
-    assert!(rows.iter().all(|rows| rows.as_u64().unwrap() <= 4000) && rows.len() < 100, "{rows:?}");
+    let rows = rows_of_ranges(&rig);
+    assert!(rows.iter().all(|rows| *rows <= 4000) && rows.len() < 100, "{rows:?}");
 }
 
 on!(every_shape_of_key_gives_each_row_once: Postgres15, Postgres18, MariaDb, MySql, Sqlite);
@@ -45,4 +49,19 @@ fn every_shape_of_key_gives_each_row_once(server: Server) {
     let mut rows = rig.sink.table("bytes");
     rows.dedup();
     assert_eq!((rows.len(), rig.sink.table("bytes").len()), (300, 300));
+}
+
+on!(a_sampled_table_is_cut_into_even_ranges: Postgres15, Postgres18);
+fn a_sampled_table_is_cut_into_even_ranges(server: Server) {
+    let rig = Rig::new(server, Server::Files);
+    // A range takes more blocks than are sampled for it, and the key's order is not that of the blocks.
+    rig.source.sql(&format!(
+        "CREATE TABLE t (k text, n int, PRIMARY KEY (k, n)) WITH (fillfactor = 10); \
+         INSERT INTO t SELECT left(md5(n::text), 1), n FROM {}; ANALYZE t",
+        rig.source.numbers(20_000)
+    ));
+    rig.job("rangeRows: 5000, tables: [{from: t, where: 'n > 0 OR n = 0'}]").run().succeeded();
+    rig.assert_copied("t");
+    let rows = rows_of_ranges(&rig);
+    assert!(rows.iter().all(|rows| (3500..6500).contains(rows)), "{rows:?}");
 }

@@ -13,10 +13,12 @@ use super::connect::failed;
 use super::read::{FINGERPRINT, text_form};
 use crate::sql::select::Selection;
 use crate::sql::split::{MAX_PIECES, every_nth, pieces};
-use crate::sql::{Described, Intent, Pool, Reads, Session, Subject};
+use crate::sql::{Described, Intent, Pool, Reads, Session, Subject, join};
 
 /// Rows lie in runs, so a sample's worth is counted in blocks. This many put a range within a fifth of its size.
 const SAMPLED_BLOCKS_PER_RANGE: f64 = 100.0;
+/// A block's other rows would add little but to the sort.
+const SAMPLED_ROWS_PER_BLOCK: f64 = 8.0;
 const EXPLAIN: &str = "EXPLAIN (FORMAT JSON)";
 
 /// The table, and those that hold its rows.
@@ -57,6 +59,21 @@ impl Postgres {
         let [plan, sums] = &answers[..] else { return Err(Error::failed("the server told no size")) };
         let [blocks, most_blocks, bytes] = [0, 1, 2].map(|index| sums.number(index).unwrap_or_default());
         Ok(Size { blocks, most_blocks, bytes, rows: planned_rows(plan.text(0))?.max(1) })
+    }
+
+    /// The keys that part a sample into equal pieces of about `step` rows. A small rest would be a range of its own.
+    async fn even_cuts(&mut self, selection: &Selection<'_, Self>, sample: &str, step: u64) -> Result<Vec<Key>> {
+        let key = || selection.key.iter().enumerate();
+        let sql = format!(
+            "SELECT {} FROM (SELECT {}, row_number() OVER ({}) - 1 AS _tranche_n, count(*) OVER () AS _tranche_rows \
+             FROM {sample} {}) numbered, least(round(_tranche_rows / {step}.0)::int8, {MAX_PIECES}) _tranche_pieces \
+             WHERE _tranche_n > 0 AND _tranche_n * _tranche_pieces % _tranche_rows < _tranche_pieces ORDER BY _tranche_n",
+            join(key(), ", ", |(index, _)| text_form(&format!("_tranche_k{index}"))),
+            join(key(), ", ", |(index, column)| format!("{} AS _tranche_k{index}", column.sql)),
+            selection.order(false),
+            selection.condition,
+        );
+        self.keys(&sql, &[]).await
     }
 }
 
@@ -175,9 +192,16 @@ impl Reads for Postgres {
         let piece_rows = if is_whole { rows.max(2 * table.rows / MAX_PIECES) } else { rows };
         let rows_per_block = size.rows as f64 / size.blocks.max(1) as f64;
         let share = (SAMPLED_BLOCKS_PER_RANGE * rows_per_block / piece_rows as f64).min(1.0);
-        let sample = format!("{} TABLESAMPLE SYSTEM ({})", table.relation, share * 100.0);
-        let step = (piece_rows as f64 * share).ceil() as u64;
-        let highs = every_nth(self, &Selection::new(table, bounds), &sample, step).await?;
+        let mut selection = Selection::new(table, bounds);
+        let highs = if share < 1.0 {
+            let kept = (SAMPLED_ROWS_PER_BLOCK / rows_per_block).min(1.0);
+            let joint = if selection.condition.is_empty() { "WHERE" } else { "AND" };
+            selection.condition += &format!(" {joint} random() < {kept}");
+            let sample = format!("{} TABLESAMPLE SYSTEM ({})", table.relation, share * 100.0);
+            self.even_cuts(&selection, &sample, (piece_rows as f64 * share * kept).ceil() as u64).await?
+        } else {
+            every_nth(self, &selection, &table.relation, piece_rows).await?
+        };
         Ok(Some(pieces(highs, piece_rows, piece_rows > rows)))
     }
 
