@@ -1,5 +1,7 @@
 //! Creates a draft's table under a hidden name, indexes it after the load, and swaps it in.
 
+use std::collections::BTreeMap;
+
 use futures::{StreamExt, TryStreamExt};
 use tranche_common::plan::{Draft, TablePlan};
 use tranche_common::schema::TableName;
@@ -13,16 +15,17 @@ use crate::sql::{Intent, Pool, Route, Session, Writes, join, pour};
 /// Each build has its own `maintenance_work_mem`, and the server has other work.
 const MAX_PARALLEL_BUILDS: u32 = 4;
 
+/// The function that finds it, its name, and the statement that creates it.
+type Need = (&'static str, String, String);
+
+pub fn needed_schema(name: &str) -> Need {
+    ("to_regnamespace", Postgres::quote(name), format!("CREATE SCHEMA {}", Postgres::quote(name)))
+}
+
 impl Postgres {
     /// Two tables that need one new schema or type would otherwise both create it.
-    pub async fn create_needs(&mut self, draft: &Draft, ddl: Option<&Ddl<'_>>) -> Result<()> {
-        let types = ddl.map(Ddl::user_types).unwrap_or_default();
-        let schema =
-            |name: &String| ("to_regnamespace", Self::quote(name), format!("CREATE SCHEMA {}", Self::quote(name)));
-        let types = types
-            .iter()
-            .flat_map(|needed| [schema(&needed.schema), ("to_regtype", needed.name.clone(), needed.sql.clone())]);
-        for (finder, name, sql) in draft.spec.to.schema.iter().map(schema).chain(types).collect::<Vec<_>>() {
+    pub async fn create_needs(&mut self, needs: Vec<Need>) -> Result<()> {
+        for (finder, name, sql) in needs {
             let find = format!("SELECT {finder}($1)::text");
             if self.value(&find, &[&name]).await?.is_none() {
                 self.execute("SELECT pg_advisory_lock(hashtext('tranche creates'))").await?;
@@ -38,7 +41,10 @@ impl Postgres {
     pub async fn create_table(&mut self, draft: &Draft, name: &TableName) -> Result<()> {
         let ddl = Ddl::new(draft)?;
         if !self.exists(name).await? {
-            self.create_needs(draft, Some(&ddl)).await?;
+            let types = ddl.user_types().into_iter();
+            let needs =
+                types.flat_map(|needed| [needed_schema(&needed.schema), ("to_regtype", needed.name, needed.sql)]);
+            self.create_needs(needs.collect()).await?;
             self.execute(&ddl.create(name).join(";\n")).await?;
         }
         Ok(())
@@ -59,26 +65,31 @@ impl Postgres {
 
     async fn try_index(&mut self, tag: &str, index: &NewIndex, sql: &str) -> Result<Option<String>> {
         self.begin(tag, None).await?;
-        let refusal = self.attempt(sql).await?;
-        self.commit().await?;
-        match refusal {
-            Some(error) if index.primary || error.message.contains("SQLSTATE 53") => {
+        self.defer(&format!("{sql}\n")).await?;
+        match self.commit().await {
+            Ok(()) => Ok(None),
+            Err(error) if error.kind == ErrorKind::Passing => Err(error),
+            Err(error) if index.primary || error.message.contains("SQLSTATE 53") => {
                 Err(error.context(format!("cannot build `{}`", index.name)))
             }
-            refusal => Ok(refusal.map(|error| format!("the index `{}` is not carried over: {error}", index.name))),
+            Err(error) => {
+                self.rollback().await?;
+                Ok(Some(format!("the index `{}` is not carried over: {error}", index.name)))
+            }
         }
     }
 
     pub async fn build_indexes(&mut self, pool: &Pool<Self>, draft: &Draft, name: &TableName) -> Result<Vec<String>> {
         let ddl = Ddl::new(draft)?;
         let indexes = ddl.indexes(name);
-        let (mut unbuilt, mut warnings) = (Vec::new(), Vec::new());
+        // `built` has each index that this attempt builds, with the warning if the server refuses it.
+        let (mut unbuilt, mut built) = (Vec::new(), BTreeMap::new());
         for index in &indexes {
             let Some(sql) = &index.build else { continue };
             match self.exists(&name.sibling(&index.temporary)).await? {
                 true => {}
                 false if pool.address.is_capped || indexes.len() == 1 => {
-                    warnings.push(self.try_index(&draft.tag, index, sql).await?)
+                    built.insert(&index.temporary, self.try_index(&draft.tag, index, sql).await?);
                 }
                 false => unbuilt.push((index, sql)),
             }
@@ -89,21 +100,22 @@ impl Postgres {
                 let mut session = pool.get(Intent::Write).await?;
                 let warning = session.try_index(&draft.tag, index, sql).await?;
                 pool.put(session);
-                Ok::<_, Error>(warning)
+                Ok::<_, Error>((&index.temporary, warning))
             })
             .collect();
         let at_once = draft.parallel.clamp(1, MAX_PARALLEL_BUILDS) as usize;
-        warnings.extend(futures::stream::iter(builds).buffer_unordered(at_once).try_collect::<Vec<_>>().await?);
+        built.extend(futures::stream::iter(builds).buffer_unordered(at_once).try_collect::<Vec<_>>().await?);
+        let mut warnings = Vec::new();
         for index in &indexes {
-            let own = name.sibling(&index.temporary);
             let attached =
                 "SELECT conname::text FROM pg_constraint WHERE conindid = to_regclass($1) AND contype <> 'f'";
-            if let Some(sql) = &index.attach
-                && (index.build.is_none() || self.exists(&own).await?)
-                && self.value(attached, &[&Self::table(&own)]).await?.is_none()
-            {
-                warnings.push(self.try_index(&draft.tag, index, sql).await?);
-            }
+            let own = Self::table(&name.sibling(&index.temporary));
+            warnings.push(match (built.remove(&index.temporary), &index.attach) {
+                (Some(Some(refusal)), _) => Some(refusal),
+                (None, Some(_)) if self.value(attached, &[&own]).await?.is_some() => None,
+                (_, Some(sql)) => self.try_index(&draft.tag, index, sql).await?,
+                (_, None) => None,
+            });
         }
         for (check, statement) in ddl.checks(name) {
             if !self.has_constraint(name, &check).await? {

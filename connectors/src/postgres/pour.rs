@@ -56,7 +56,8 @@ impl Postgres {
         let insert = |pour: &Pour| pour.insert::<Self>("OVERRIDING SYSTEM VALUE");
         let refused = |error| refused(&join(layer, ", ", |pour| format!("`{}`", pour.label)), error);
         for pour in layer.iter().filter(|pour| !pour.route.merge_keys.is_empty()) {
-            self.execute(&format!("ANALYZE {}", Self::table(pour.staging))).await?;
+            let keys = pour.route.names().filter(|name| pour.route.merge_keys.contains(name));
+            self.execute(&format!("ANALYZE {} ({})", Self::table(pour.staging), Self::list(keys))).await?;
         }
         let steps = join(layer.iter().enumerate(), ", ", |(index, pour)| {
             let update =

@@ -4,16 +4,18 @@ use async_trait::async_trait;
 use tranche_common::job::ModeExt;
 use tranche_common::kind::Kind;
 use tranche_common::plan::{Draft, TablePlan};
-use tranche_common::range::RangeId;
+use tranche_common::range::{Progress, RangeId};
 use tranche_common::schema::{Column, TableName};
 use tranche_common::sink::Abilities;
-use tranche_common::{Error, Result};
+use tranche_common::{Error, Result, crash};
 use tranche_proto::Mode;
 
 use super::catalog::native_column;
 use super::ddl::{Ddl, add_constraint};
+use super::install::needed_schema;
 use super::{ENGINE, PINNED, Postgres};
 use crate::sql::pour::Pour;
+use crate::sql::receipts::{Receipts, shut_out};
 use crate::sql::{Existing, Load, Pool, Route, Session, Writes};
 
 /// The two keys of the advisory lock that marks a transaction. It is shared, and keeps nobody out.
@@ -106,7 +108,7 @@ impl Writes for Postgres {
     }
 
     async fn make_room(&mut self, draft: &Draft) -> Result<()> {
-        self.create_needs(draft, None).await
+        self.create_needs(draft.spec.to.schema.iter().map(|name| needed_schema(name)).collect()).await
     }
 
     async fn make_durable(&mut self, table: &str) -> Result<()> {
@@ -193,6 +195,28 @@ impl Writes for Postgres {
     async fn rollback(&mut self) -> Result<()> {
         self.in_transaction = false;
         self.execute("ROLLBACK").await.map(drop)
+    }
+
+    /// In one round trip, for which every range waits before it reads.
+    async fn commit_claim(&mut self, receipts: &Receipts, range: RangeId, epoch: u64) -> Result<Progress> {
+        let sql = format!(
+            "INSERT INTO {} AS receipt (id, epoch, progress) VALUES ({range}, {epoch}, {}) \
+             ON CONFLICT (id) DO UPDATE SET epoch = {epoch} WHERE receipt.epoch <= {epoch} RETURNING progress; COMMIT",
+            receipts.table,
+            Self::literal(&serde_json::to_string(&Progress::default())?)
+        );
+        self.in_transaction = false;
+        Ok(serde_json::from_str(&self.value(&sql, &[]).await?.ok_or_else(shut_out)?)?)
+    }
+
+    /// In one round trip. With no receipt to update, the cast fails, and the server skips the commit.
+    async fn commit_rows(&mut self, receipts: &Receipts, range: RangeId, epoch: u64, note: &str) -> Result<()> {
+        const NO_RECEIPT: &str = "_tranche_no_receipt";
+        let update = receipts.updating::<Self>(range.into(), epoch, note);
+        let check = format!("SELECT (CASE count(*) WHEN 1 THEN '1' ELSE '{NO_RECEIPT}' END)::int FROM updated");
+        self.defer(&format!("WITH updated AS ({update} RETURNING 1) {check}")).await?;
+        crash::point("before-commit");
+        self.commit().await.map_err(|error| if error.message.contains(NO_RECEIPT) { shut_out() } else { error })
     }
 
     async fn evict(&mut self, tag: &str, range: Option<RangeId>, _receipts: Option<&TableName>) -> Result<()> {

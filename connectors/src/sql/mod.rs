@@ -12,7 +12,7 @@ mod mend;
 mod pool;
 pub mod pour;
 mod publish;
-mod receipts;
+pub mod receipts;
 pub mod select;
 mod sink;
 mod source;

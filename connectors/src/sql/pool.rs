@@ -15,7 +15,7 @@ pub struct Pool<S> {
 }
 
 /// A connection that answered this recently is not asked whether it still does.
-const FRESH: Duration = Duration::from_millis(100);
+const FRESH: Duration = Duration::from_millis(500);
 
 impl<S: Session> Pool<S> {
     pub fn new(address: Address) -> Arc<Self> {

@@ -1,6 +1,10 @@
 //! Moves staged rows into a table that is there already.
 
+use tranche_common::batch::Origin;
+use tranche_common::kind::Kind;
+use tranche_common::plan::TablePlan;
 use tranche_common::schema::{ForeignKey, TableName};
+use tranche_common::source::SourceTable;
 use tranche_common::{Error, ErrorKind, Result};
 use tranche_proto::Mode;
 
@@ -74,8 +78,29 @@ pub fn refused(label: &str, error: Error) -> Error {
     }
 }
 
-pub async fn check_merge_keys<S: Session>(session: &mut S, route: &Route, staging: &TableName) -> Result<()> {
-    if route.merge_keys.is_empty() {
+/// The ranges give each value of a unique key once. As integers or uuids, no two of them can become one on the way.
+fn has_distinct_merge_keys(plan: &TablePlan, route: &Route) -> bool {
+    let SourceTable { access, definition, .. } = &plan.source;
+    let is_exact = |kind: &Kind| matches!(kind, Kind::Int { .. } | Kind::Uuid);
+    let lanes = plan.layout().lanes;
+    let is_merged_by = |column: usize| {
+        lanes.iter().zip(route.names()).any(|(lane, name)| {
+            let is_unchanged = lane.origin == Origin::Column(column) && lane.cast.is_none() && is_exact(&lane.kind);
+            is_unchanged && is_exact(&definition.columns[column].kind) && route.merge_keys.contains(name)
+        })
+    };
+    // Elsewhere a key can hold both 1 and "1", or be unique only within each of a table's members.
+    let is_strict = definition.engine == "postgres";
+    is_strict && access.unique && access.key.iter().all(|part| part.column.is_some_and(is_merged_by))
+}
+
+pub async fn check_merge_keys<S: Session>(
+    session: &mut S,
+    plan: &TablePlan,
+    route: &Route,
+    staging: &TableName,
+) -> Result<()> {
+    if route.merge_keys.is_empty() || has_distinct_merge_keys(plan, route) {
         return Ok(());
     }
     let keys = S::list(&route.merge_keys);

@@ -22,23 +22,25 @@ pub async fn publish<S: Writes>(session: &mut S, layers: &[Vec<Delivery>]) -> Re
         let draft = &table.plan.draft;
         session.begin(&draft.tag, None).await?;
         let Some(receipts) = route.receipts.as_ref().map(Receipts::new::<S>) else { continue };
-        if receipts.step(session, POURED).await?.is_some() {
+        let ledger = receipts.read(session).await?;
+        if ledger.has(POURED) {
             continue;
         }
-        if !receipts.lost(session, table).await?.is_empty() {
+        if !ledger.lost(table)?.is_empty() {
             session.rollback().await?;
             return Ok(Published::Lost);
         }
         let Some(staging) = &route.staging else { continue };
         // A swap that has happened left no staging table.
         if !session.exists(staging).await? {
+            // An earlier attempt's commit may have landed since the ledger was read.
             if !route.swaps || receipts.step(session, SWAPPING).await?.is_none() {
                 return Err(Error::changed(format!("`{staging}` was dropped from the sink during the run")));
             }
         // Another run may have created the target meanwhile, and then its rows must stay.
         } else if route.swaps && (draft.spec.mode() == Mode::Replace || !session.exists(&route.target).await?) {
             swaps.push((draft, staging));
-            receipts_due.push(receipts);
+            receipts_due.extend((!ledger.has(SWAPPING)).then_some(receipts));
         } else {
             session.make_durable(&receipts.table).await?;
             for (id, sql) in (0..).map(|index| FIRST_BEFORE - index).zip(draft.spec.before()) {
@@ -65,9 +67,7 @@ pub async fn publish<S: Writes>(session: &mut S, layers: &[Vec<Delivery>]) -> Re
         pour.receipts.add(session, POURED, "").await?;
     }
     for receipts in &receipts_due {
-        if receipts.step(session, SWAPPING).await?.is_none() {
-            receipts.add(session, SWAPPING, "").await?;
-        }
+        receipts.add(session, SWAPPING, "").await?;
     }
     crash::point("publish-poured");
     warnings.extend(session.install(&swaps).await?);

@@ -1,5 +1,7 @@
 //! The table in the sink that records what was committed, in the transactions that commit it.
 
+use std::collections::HashMap;
+
 use tranche_common::range::{Progress, RangeId};
 use tranche_common::schema::TableName;
 use tranche_common::sink::Delivery;
@@ -64,25 +66,40 @@ impl Receipts {
     }
 
     pub async fn update<S: Session>(&self, session: &mut S, id: i64, epoch: u64, note: &str) -> Result<()> {
-        let sql =
-            format!("UPDATE {} SET progress = {} WHERE id = {id} AND epoch = {epoch}", self.table, S::literal(note));
-        if session.execute(&sql).await? == 1 { Ok(()) } else { Err(shut_out()) }
+        if session.execute(&self.updating::<S>(id, epoch, note)).await? == 1 { Ok(()) } else { Err(shut_out()) }
     }
 
-    /// The ranges whose receipts show less than the coordinator was told.
-    pub async fn lost<S: Session>(&self, session: &mut S, table: &Delivery) -> Result<Vec<RangeId>> {
-        let rows = session.query(&format!("SELECT id, progress FROM {} WHERE id >= 0", self.table), &[]).await?;
-        let receipts =
-            rows.iter().map(|row| Ok((row.number(0).unwrap_or_default(), serde_json::from_str(row.text(1))?)));
-        let receipts: std::collections::HashMap<u64, Progress> = receipts.collect::<Result<_>>()?;
-        let is_whole = |range: RangeId, told: &Progress| match receipts.get(&range.into()) {
-            Some(receipt) => receipt.end.is_some() && receipt.read == told.read,
-            None => told.read == 0,
-        };
-        Ok(table.ranges.iter().filter(|(range, told)| !is_whole(*range, told)).map(|(range, _)| *range).collect())
+    pub fn updating<S: Session>(&self, id: i64, epoch: u64, note: &str) -> String {
+        format!("UPDATE {} SET progress = {} WHERE id = {id} AND epoch = {epoch}", self.table, S::literal(note))
+    }
+
+    pub async fn read<S: Session>(&self, session: &mut S) -> Result<Ledger> {
+        let rows = session.query(&format!("SELECT id, progress FROM {}", self.table), &[]).await?;
+        Ok(Ledger(rows.iter().filter_map(|row| Some((row.text(0).parse().ok()?, row.text(1).to_owned()))).collect()))
     }
 }
 
-fn shut_out() -> Error {
+/// All of a table's receipts.
+pub struct Ledger(HashMap<i64, String>);
+
+impl Ledger {
+    pub fn has(&self, step: i64) -> bool {
+        self.0.contains_key(&step)
+    }
+
+    /// The ranges whose receipts show less than the coordinator was told.
+    pub fn lost(&self, table: &Delivery) -> Result<Vec<RangeId>> {
+        let mut lost = Vec::new();
+        for (range, told) in &table.ranges {
+            let receipt =
+                self.0.get(&(*range).into()).map(|note| serde_json::from_str::<Progress>(note)).transpose()?;
+            let is_whole = receipt.map_or(told.read == 0, |receipt| receipt.end.is_some() && receipt.read == told.read);
+            lost.extend((!is_whole).then_some(*range));
+        }
+        Ok(lost)
+    }
+}
+
+pub fn shut_out() -> Error {
     Error::passing("the range's receipt is gone, or belongs to a later attempt")
 }

@@ -120,6 +120,19 @@ pub trait Writes: Session {
 
     async fn rollback(&mut self) -> Result<()>;
 
+    /// [`Receipts::claim`], and then a commit.
+    async fn commit_claim(&mut self, receipts: &Receipts, range: RangeId, epoch: u64) -> Result<Progress> {
+        let progress = receipts.claim(self, range, epoch).await?;
+        self.commit().await.map(|()| progress)
+    }
+
+    /// Commits a range's rows with their receipt, unless that belongs to a later attempt.
+    async fn commit_rows(&mut self, receipts: &Receipts, range: RangeId, epoch: u64, note: &str) -> Result<()> {
+        receipts.update(self, range.into(), epoch, note).await?;
+        crash::point("before-commit");
+        self.commit().await
+    }
+
     /// Ends the other connections that are in a transaction of this range, or else of any part of this table.
     /// It may be deferred, as may `begin`.
     async fn evict(&mut self, tag: &str, range: Option<RangeId>, receipts: Option<&TableName>) -> Result<()>;
@@ -270,10 +283,10 @@ impl<S: Writes> Sink for SqlSink<S> {
         let (mut session, route) = self.take_over(&table.plan).await?;
         let mut sealed = Sealed::default();
         if let Some(receipts) = &route.receipts {
-            sealed.lost = Receipts::new::<S>(receipts).lost(&mut session, table).await?;
+            sealed.lost = Receipts::new::<S>(receipts).read(&mut session).await?.lost(table)?;
         }
         if let Some(staging) = route.staging.as_ref().filter(|_| sealed.lost.is_empty()) {
-            pour::check_merge_keys(&mut session, &route, staging).await?;
+            pour::check_merge_keys(&mut session, &table.plan, &route, staging).await?;
             if route.swaps {
                 sealed.warnings = session.index(&self.pool, &table.plan.draft, staging).await?;
             }

@@ -32,9 +32,7 @@ impl<S: Writes> SqlWriter<S> {
         let progress = match &route.receipts {
             Some(receipts) => {
                 session.begin(tag, Some(attempt.range)).await?;
-                let progress = Receipts::new::<S>(receipts).claim(&mut session, attempt.range, attempt.epoch).await?;
-                session.commit().await?;
-                progress
+                session.commit_claim(&Receipts::new::<S>(receipts), attempt.range, attempt.epoch).await?
             }
             None => attempt.checkpoint.clone(),
         };
@@ -86,12 +84,11 @@ impl<S: Writes> Writer for SqlWriter<S> {
         let mut session = self.transaction().await?;
         if let Some(receipts) = &self.route.receipts {
             let Attempt { range, epoch, .. } = self.attempt;
-            Receipts::new::<S>(receipts)
-                .update(&mut session, range.into(), epoch, &serde_json::to_string(progress)?)
-                .await?;
+            session.commit_rows(&Receipts::new::<S>(receipts), range, epoch, &serde_json::to_string(progress)?).await?;
+        } else {
+            crash::point("before-commit");
+            session.commit().await?;
         }
-        crash::point("before-commit");
-        session.commit().await?;
         self.in_transaction = false;
         match progress.end {
             Some(_) => self.pool.put(session),
