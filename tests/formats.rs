@@ -177,3 +177,20 @@ fn a_row_past_the_limit_is_refused() {
     ));
     rig.job("mode: replace").run().exited(1, &["longer than 64 MiB"]);
 }
+
+#[test]
+fn a_large_csv_file_is_read_in_several_ranges_that_know_their_lines() {
+    let rig = Rig::new(Server::Files, Server::Postgres15);
+    // Each row has two lines, of which the second looks like a row.
+    let row = |id: u32| format!("{id};\"{}\r\n0;\"\"x\"\"\"\r\n", "é".repeat(2000));
+    let rows: String = (1..=9000).map(row).collect();
+    rig.put(&[("t.csv", &format!("\u{feff}Title\r\nid;note\r\n{rows}oops;last\r\n"))]);
+    rig.job("mode: replace, readAs: {skipRows: 1, sampleRows: 10}, badRows: {skip: 1, log: bad}, verify: content");
+    assert_eq!(rig.crash_at("after-commit:3").code, None);
+    let run = rig.run().succeeded();
+    assert!(run["tables"][0]["ranges"].as_u64().unwrap() > 1, "{run}");
+    let found = rig.sink.sql("SELECT count(*), sum(id), count(DISTINCT note), max(length(note)) FROM t");
+    assert_eq!(found, ["9000|40504500|1|2007"]);
+    let log = tree(&rig.folder.path().join("bad")).into_values().collect::<Vec<_>>().concat();
+    assert!(String::from_utf8(log).unwrap().contains("line 18003 of t.csv"));
+}

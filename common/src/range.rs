@@ -33,7 +33,7 @@ pub struct Bounds {
     pub pieces: Vec<Piece>,
 }
 
-/// A file as it was listed, or some row groups of it.
+/// A file as it was listed, or some row groups or lines of it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Piece {
@@ -46,11 +46,29 @@ pub struct Piece {
     /// The first, and the one after the last.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub groups: Option<(usize, usize)>,
+    /// With this, `bytes` is the length of the lines, so that a Tranche that knows no such key refuses the piece.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lines: Option<Lines>,
     /// An estimate.
     pub rows: u64,
     /// The path that a pending file will have.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shown_as: Option<String>,
+}
+
+/// Where a piece of a text file starts.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lines {
+    pub offset: u64,
+    /// The number of the first.
+    pub first: u64,
+    pub file_bytes: u64,
+}
+
+impl Piece {
+    pub fn file_bytes(&self) -> u64 {
+        self.lines.map_or(self.bytes, |lines| lines.file_bytes)
+    }
 }
 
 /// A part of a range that was cut.

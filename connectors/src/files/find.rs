@@ -25,7 +25,7 @@ pub struct Found {
 }
 
 pub fn piece(Stat { path, bytes, modified, version, .. }: Stat, rows: u64) -> Piece {
-    Piece { path, bytes, modified, version, groups: None, rows, shown_as: None }
+    Piece { path, bytes, modified, version, groups: None, lines: None, rows, shown_as: None }
 }
 
 impl Files {
@@ -77,7 +77,7 @@ impl Files {
         match self.storage.stat(&piece.path).map_err(self.cannot("read", &piece.path))? {
             None => Err(Error::changed(format!("{} vanished during the run", piece.path))),
             Some(now)
-                if (now.bytes, now.modified) != (piece.bytes, piece.modified)
+                if (now.bytes, now.modified) != (piece.file_bytes(), piece.modified)
                     || now.version.as_ref().zip(piece.version.as_ref()).is_some_and(|(now, then)| now != then) =>
             {
                 Err(Error::changed(format!(

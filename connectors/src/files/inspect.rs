@@ -3,27 +3,22 @@
 use indexmap::IndexMap;
 use tranche_common::kind::Kind;
 use tranche_common::plan::TableSpec;
-use tranche_common::range::Piece;
 use tranche_common::schema::{Column, Definition, position_of};
 use tranche_common::source::{Access, FILE_PATH_COLUMN, KeyColumn, SourceTable};
 use tranche_common::{Error, Result};
-use tranche_proto::{Format, NewColumns, Variable};
+use tranche_proto::{NewColumns, Variable};
 
 use super::Files;
 use super::find::{keep_due, piece};
 use super::read::{GUESSED, Opened, Reading, partitions};
 use crate::formats::infer::Guess;
-use crate::formats::packing::{archive_stem, compression_of};
+use crate::formats::packing::archive_stem;
 use crate::formats::records::{Record, Token, wrong};
-use crate::formats::{columns, format_of, parquet};
+use crate::formats::{columns, format_of};
 
 const SAMPLED_FILES: usize = 20;
 const SAMPLED_ROWS: u64 = 100_000;
 const SAMPLED_BYTES: usize = 64 << 20;
-/// A table's Parquet files are cut into about so many pieces, of a size between these two.
-const PIECES: u64 = 16;
-const LEAST_PIECE_BYTES: u64 = 4 << 20;
-const MOST_PIECE_BYTES: u64 = 32 << 20;
 
 #[derive(Default)]
 struct Sample {
@@ -119,30 +114,6 @@ pub fn by_files() -> Access {
 }
 
 impl Files {
-    /// A large Parquet file is cut between its row groups.
-    fn cut(&self, whole: Piece, piece_bytes: u64, reading: &Reading) -> Result<Vec<Piece>> {
-        let is_plain = compression_of(&whole.path).0 == whole.path && archive_stem(&whole.path).is_none();
-        if whole.bytes <= 2 * piece_bytes && reading.range_rows.is_none()
-            || !is_plain
-            || reading.format(&whole.path) != Some(Format::Parquet)
-        {
-            return Ok(vec![whole]);
-        }
-        let footer =
-            parquet::footer(&*self.storage, &whole.path, whole.bytes).map_err(self.cannot("read", &whole.path))?;
-        let mut pieces: Vec<(Piece, u64)> = Vec::new();
-        for (index, group) in footer.metadata().row_groups().iter().enumerate() {
-            let open = pieces
-                .pop_if(|(piece, bytes)| *bytes < piece_bytes && piece.rows < reading.range_rows.unwrap_or(u64::MAX));
-            let (first, rows, bytes) =
-                open.map_or((index, 0, 0), |(piece, bytes)| (piece.groups.unwrap_or_default().0, piece.rows, bytes));
-            let piece =
-                Piece { groups: Some((first, index + 1)), rows: rows + group.num_rows() as u64, ..whole.clone() };
-            pieces.push((piece, bytes + group.compressed_size() as u64));
-        }
-        Ok(pieces.into_iter().map(|(piece, _)| piece).collect())
-    }
-
     pub(super) fn inspect_table(&self, spec: &TableSpec) -> Result<SourceTable> {
         let entry = &spec.entry;
         if !entry.query.is_empty() || !entry.r#where.is_empty() || !entry.split_by.is_empty() {
@@ -226,12 +197,11 @@ impl Files {
         if spec.settings.add_columns.values().any(|added| added.variable() == Variable::FilePath) {
             table.definition.columns.push(Column::new(FILE_PATH_COLUMN, Kind::TEXT));
         }
-        let bytes: u64 = files.iter().map(|file| file.bytes).sum();
-        let piece_bytes = (bytes / PIECES).clamp(LEAST_PIECE_BYTES, MOST_PIECE_BYTES);
-        for file in files {
-            let rows = file.bytes / table.row_bytes + 1;
-            table.pieces.extend(self.cut(piece(file, rows), piece_bytes, &reading)?);
-        }
+        let whole = files
+            .into_iter()
+            .map(|file| (file.bytes / table.row_bytes + 1, file))
+            .map(|(rows, file)| piece(file, rows));
+        table.pieces = self.cut(whole.collect(), spec, &reading)?;
         table.rows = table.pieces.iter().map(|piece| piece.rows).sum();
         Ok(table)
     }

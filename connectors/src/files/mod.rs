@@ -1,5 +1,6 @@
 //! Any store of files, as a source and as a sink. A table is a folder of files with a manifest.
 
+mod cut;
 mod find;
 mod folder;
 mod inspect;

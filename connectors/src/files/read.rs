@@ -65,6 +65,12 @@ pub fn cursor(pieces: usize, rows: u64) -> Option<Key> {
     Some(vec![KeyPart::UInt(pieces as u64), KeyPart::UInt(rows)])
 }
 
+/// Tranche wrote it.
+pub fn is_own(path: &str) -> bool {
+    let tag = file_name(path).trim_start_matches('_').strip_prefix("part-").and_then(|rest| rest.split_once('-'));
+    tag.is_some_and(|(tag, _)| tag.len() == 16 && u64::from_str_radix(tag, 16).is_ok())
+}
+
 fn open_stream<'a>(
     path: &str,
     stream: impl io::Read + 'a,
@@ -72,12 +78,8 @@ fn open_stream<'a>(
     reading: &Reading,
 ) -> Result<Opened<'a>, Box<dyn std::error::Error>> {
     let unknown = || io::Error::other(Error::invalid("its extension names no format. Give one, such as `readAs: csv`"));
-    let (format, name) = (reading.format(path).ok_or_else(unknown)?, file_name(path).trim_start_matches('_'));
+    let format = reading.format(path).ok_or_else(unknown)?;
     let stream = unpacked(stream, compression_of(path.trim_end_matches(".pending")).1)?;
-    let is_own = name
-        .strip_prefix("part-")
-        .and_then(|rest| rest.split_once('-'))
-        .is_some_and(|(tag, _)| tag.len() == 16 && u64::from_str_radix(tag, 16).is_ok());
     Ok(match format {
         Format::Avro => {
             let reader =
@@ -91,7 +93,7 @@ fn open_stream<'a>(
             let footer = parquet::footer_of(&file)?;
             Opened::Batches(footer.schema().clone(), Box::new(parquet::reader(file, footer, 0..usize::MAX)?))
         }
-        _ => Opened::Records(records::open(stream, format, &reading.keys, is_own)?),
+        _ => Opened::Records(records::open(stream, format, &reading.keys, is_own(path))?),
     })
 }
 
@@ -102,7 +104,10 @@ impl Files {
         reading: &Reading,
         wants_rows: bool,
     ) -> Result<Opened<'static>, Box<dyn std::error::Error>> {
-        let Piece { path, bytes, groups, .. } = piece;
+        let Piece { path, bytes, groups, lines, .. } = piece;
+        if lines.is_some() {
+            return Ok(Opened::Records(Box::new(self.open_csv(piece, reading)?)));
+        }
         if reading.format(path) != Some(Format::Parquet) || compression_of(path).0 != path {
             return open_stream(path, self.storage.read(path, 0)?.take(*bytes), *bytes, reading);
         }

@@ -7,6 +7,7 @@ use tranche_common::Error;
 use tranche_proto::ReadAs;
 
 use super::records::{MOST_COLUMNS, MOST_ROW_BYTES, Record, Records, Token, too_long, wrong};
+use super::stretch::{Stretch, stretches};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 const SNIFFED_BYTES: u64 = 64 << 10;
@@ -14,6 +15,7 @@ const SKIP: &str = "If lines stand above the header, skip them with `readAs: {sk
 
 pub struct Reader<R> {
     text: io::Chain<io::Cursor<Vec<u8>>, R>,
+    delimiter: u8,
     parser: csv_core::Reader,
     names: Vec<String>,
     /// With the unnamed columns at the end.
@@ -80,6 +82,7 @@ impl<R: BufRead> Reader<R> {
         let (text, null_text) = (io::Cursor::new(sample).chain(text), keys.null_text.clone().into_bytes());
         let mut reader = Self {
             text,
+            delimiter,
             parser: parser(delimiter),
             names: Vec::new(),
             width: 0,
@@ -114,6 +117,19 @@ impl<R: BufRead> Reader<R> {
             }
             None => Ok(reader),
         }
+    }
+
+    /// Goes on with `text`, which starts with a row, at line `line`.
+    pub fn jump(self, text: R, line: u64) -> Self {
+        let mut parser = parser(self.delimiter);
+        // A new parser would drop a byte order mark.
+        parser.read_field(b"\n", &mut [0]);
+        Self { text: io::Cursor::default().chain(text), parser, line, first: None, ..self }
+    }
+
+    /// Parts the rest of the text between rows.
+    pub fn stretches(self, bytes: u64) -> io::Result<Vec<Stretch>> {
+        stretches(self.text, self.delimiter, self.line, bytes)
     }
 
     /// Reads one row's fields as they stand.
@@ -245,6 +261,39 @@ mod tests {
         ] {
             assert_eq!(read(text, false).unwrap(), "a=1 b=x,y/a=2/a=3 b=", "{text:?}");
         }
+    }
+
+    #[test]
+    fn random_text_reads_the_same_in_stretches() {
+        fn rows(reader: &mut Reader<&[u8]>, into: &mut Vec<String>) -> io::Result<()> {
+            let mut record = Record::default();
+            while reader.next(&mut record)? {
+                let fields: Vec<_> =
+                    record.fields.iter().map(|(at, _, span)| (at, &record.data[span.clone()])).collect();
+                let fields = if record.flaw.is_none() { format!("{fields:?}") } else { String::new() };
+                into.push(format!("{} {:?} {fields}", record.line, record.flaw));
+            }
+            Ok(())
+        }
+        let (mut random, mut cut) = (fastrand::Rng::with_seed(7), 0);
+        let keys = ReadAs { delimiter: ",".into(), ..ReadAs::default() };
+        for _ in 0..3000 {
+            let words = ["x", "\u{feff}", ",", ",", "\n", "\r\n", "\r", "\"a\nb\"", "\"\"", "5\" disk", "\",\"\"\n\""];
+            let body: String = (0..30).map(|_| words[random.usize(..words.len())]).collect();
+            let text = format!("a,b{}{body}", ["\n", "\r\n"][random.usize(..2)]);
+            let open = || Reader::new(text.as_bytes(), &keys, false).unwrap();
+            let (mut whole, mut pieces) = (Vec::new(), Vec::new());
+            let expected = rows(&mut open(), &mut whole).map_err(|error| error.to_string());
+            let stretches = open().stretches(random.u64(1..20)).unwrap();
+            let mut start = text.len() - stretches.iter().map(|stretch| stretch.bytes as usize).sum::<usize>();
+            cut += usize::from(stretches.len() > 1);
+            let outcome = stretches.iter().try_for_each(|&Stretch { line, bytes }| {
+                start += bytes as usize;
+                rows(&mut open().jump(&text.as_bytes()[start - bytes as usize..start], line), &mut pieces)
+            });
+            assert_eq!((outcome.map_err(|error| error.to_string()), pieces), (expected, whole), "{text:?}");
+        }
+        assert!(cut > 2000, "{cut}");
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! File formats and compressions, known by their extensions. All calls block.
 
 pub mod columns;
-mod csv;
+pub mod csv;
 pub mod encode;
 pub mod infer;
 mod json;
@@ -9,6 +9,7 @@ pub mod nested;
 pub mod packing;
 pub mod parquet;
 pub mod records;
+pub mod stretch;
 
 use tranche_proto::Format;
 

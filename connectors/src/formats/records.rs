@@ -10,6 +10,7 @@ use super::{csv, json};
 
 pub const MOST_ROW_BYTES: usize = 64 << 20;
 pub const MOST_COLUMNS: usize = 4096;
+pub const BUFFER_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Token {
@@ -55,14 +56,19 @@ pub fn open<'a>(
     keys: &ReadAs,
     is_own: bool,
 ) -> io::Result<Box<dyn Records + 'a>> {
-    let mut decoder = encoding_rs_io::DecodeReaderBytesBuilder::new();
-    decoder.encoding(encoding(keys).map_err(io::Error::other)?).bom_override(true).utf8_passthru(true).strip_bom(true);
-    let text = BufReader::with_capacity(64 << 10, decoder.build(stream));
+    let text = decoded(stream, keys)?;
     Ok(if format == Format::Csv {
         Box::new(csv::Reader::new(text, keys, is_own)?)
     } else {
         Box::new(json::Reader::new(text))
     })
+}
+
+/// As UTF-8, without a byte order mark.
+pub fn decoded<'a>(stream: impl Read + 'a, keys: &ReadAs) -> io::Result<BufReader<Box<dyn Read + 'a>>> {
+    let mut decoder = encoding_rs_io::DecodeReaderBytesBuilder::new();
+    decoder.encoding(encoding(keys).map_err(io::Error::other)?).bom_override(true).utf8_passthru(true).strip_bom(true);
+    Ok(BufReader::with_capacity(BUFFER_BYTES, Box::new(decoder.build(stream))))
 }
 
 fn encoding(keys: &ReadAs) -> Result<Option<&'static encoding_rs::Encoding>> {

@@ -1,0 +1,92 @@
+//! Cuts large files into pieces that several workers can read.
+
+use std::io::{self, BufRead, BufReader, Read};
+
+use tranche_common::Result;
+use tranche_common::plan::TableSpec;
+use tranche_common::range::{Lines, Piece};
+use tranche_proto::{Format, Mode};
+
+use super::Files;
+use super::read::{Reading, is_own};
+use crate::formats::packing::{archive_stem, compression_of};
+use crate::formats::records::{BUFFER_BYTES, decoded};
+use crate::formats::{csv, parquet};
+
+/// A table's files are cut into about so many pieces, of a size between these two.
+const PIECES: u64 = 16;
+const LEAST_PIECE_BYTES: u64 = 4 << 20;
+const MOST_PIECE_BYTES: u64 = 32 << 20;
+/// Cutting a CSV file takes a pass over it. That pays for one of this size, and this share of its table.
+const LEAST_CSV_BYTES: u64 = 32 << 20;
+const LEAST_CSV_SHARE: u64 = 4;
+
+impl Files {
+    pub(super) fn cut(&self, files: Vec<Piece>, spec: &TableSpec, reading: &Reading) -> Result<Vec<Piece>> {
+        let bytes: u64 = files.iter().map(|file| file.bytes).sum();
+        let piece_bytes = (bytes / PIECES).clamp(LEAST_PIECE_BYTES, MOST_PIECE_BYTES);
+        // An existing target's counters and unique keys make the rows' order count.
+        let cuts_csv =
+            self.address.local_path().is_some() && reading.keys.encoding.is_empty() && spec.mode() == Mode::Replace;
+        let mut pieces = Vec::new();
+        for whole in files {
+            let is_plain = compression_of(&whole.path).0 == whole.path && archive_stem(&whole.path).is_none();
+            pieces.extend(match reading.format(&whole.path).filter(|_| is_plain) {
+                Some(Format::Parquet) if whole.bytes > 2 * piece_bytes || reading.range_rows.is_some() => {
+                    self.cut_parquet(&whole, piece_bytes, reading)?
+                }
+                Some(Format::Csv) if cuts_csv && whole.bytes >= LEAST_CSV_BYTES.max(bytes / LEAST_CSV_SHARE) => {
+                    self.cut_csv(&whole, piece_bytes, reading).map_err(self.cannot("read", &whole.path))?
+                }
+                _ => vec![whole],
+            });
+        }
+        Ok(pieces)
+    }
+
+    fn cut_parquet(&self, whole: &Piece, piece_bytes: u64, reading: &Reading) -> Result<Vec<Piece>> {
+        let footer =
+            parquet::footer(&*self.storage, &whole.path, whole.bytes).map_err(self.cannot("read", &whole.path))?;
+        let mut pieces: Vec<(Piece, u64)> = Vec::new();
+        for (index, group) in footer.metadata().row_groups().iter().enumerate() {
+            let open = pieces
+                .pop_if(|(piece, bytes)| *bytes < piece_bytes && piece.rows < reading.range_rows.unwrap_or(u64::MAX));
+            let (first, rows, bytes) =
+                open.map_or((index, 0, 0), |(piece, bytes)| (piece.groups.unwrap_or_default().0, piece.rows, bytes));
+            let piece =
+                Piece { groups: Some((first, index + 1)), rows: rows + group.num_rows() as u64, ..whole.clone() };
+            pieces.push((piece, bytes + group.compressed_size() as u64));
+        }
+        Ok(pieces.into_iter().map(|(piece, _)| piece).collect())
+    }
+
+    fn cut_csv(&self, whole: &Piece, piece_bytes: u64, reading: &Reading) -> io::Result<Vec<Piece>> {
+        let mut start = BufReader::new(self.storage.read(&whole.path, 0)?);
+        // Only in UTF-8 are the text's bytes those of the file.
+        if encoding_rs::Encoding::for_bom(start.fill_buf()?).is_some_and(|(found, _)| found != encoding_rs::UTF_8) {
+            return Ok(vec![whole.clone()]);
+        }
+        let mut stretches = self.open_csv(whole, reading)?.stretches(piece_bytes)?;
+        let (mut pieces, mut end) = (Vec::new(), whole.bytes);
+        // The first piece starts with the file, and so takes in its header.
+        while let Some(stretch) = stretches.pop() {
+            let offset = if stretches.is_empty() { 0 } else { end.saturating_sub(stretch.bytes) };
+            let (bytes, lines) = (end - offset, Lines { offset, first: stretch.line, file_bytes: whole.bytes });
+            let rows = (whole.rows as f64 * bytes as f64 / whole.bytes as f64).ceil() as u64;
+            pieces.push(Piece { bytes, rows, lines: Some(lines), ..whole.clone() });
+            end = offset;
+        }
+        pieces.reverse();
+        Ok(if pieces.len() > 1 { pieces } else { vec![whole.clone()] })
+    }
+
+    /// A piece is read as its file's first lines say, for the delimiter and the header.
+    pub(super) fn open_csv(&self, piece: &Piece, reading: &Reading) -> io::Result<csv::Reader<impl BufRead + use<>>> {
+        let later = piece.lines.filter(|lines| lines.offset > 0);
+        let start = self.storage.read(&piece.path, 0)?.take(later.map_or(piece.bytes, |lines| lines.file_bytes));
+        let reader = csv::Reader::new(decoded(start, &reading.keys)?, &reading.keys, is_own(&piece.path))?;
+        let Some(Lines { offset, first, .. }) = later else { return Ok(reader) };
+        let text = self.storage.read(&piece.path, offset)?.take(piece.bytes);
+        Ok(reader.jump(BufReader::with_capacity(BUFFER_BYTES, Box::new(text)), first))
+    }
+}

@@ -1,0 +1,45 @@
+//! Finds where a CSV text can be cut. It looks only at quotes and line breaks, which is much faster than reading it.
+
+use std::io::{self, BufRead};
+
+use memchr::{memchr, memchr_iter, memchr2};
+
+/// Whole rows.
+#[derive(Clone, Copy)]
+pub struct Stretch {
+    /// The number of its first line.
+    pub line: u64,
+    pub bytes: u64,
+}
+
+/// `text` starts with a row. Each stretch but the last has at least `least_bytes`.
+pub fn stretches(mut text: impl BufRead, delimiter: u8, mut line: u64, least_bytes: u64) -> io::Result<Vec<Stretch>> {
+    let (mut found, mut open) = (Vec::new(), Stretch { line, bytes: 0 });
+    // A quote opens a field at its start. Right after a closing quote it opens it again. Elsewhere it is text.
+    let (mut is_quoted, mut may_open) = (false, true);
+    let ends_field = |byte: u8| byte == delimiter || byte == b'\n' || byte == b'\r';
+    while let chunk @ [_, ..] = text.fill_buf()? {
+        let (mut at, mut is_cut) = (0, false);
+        while at < chunk.len() && !is_cut {
+            let rest = &chunk[at..];
+            let is_due = !is_quoted && open.bytes >= least_bytes;
+            let next = if is_due { memchr2(b'"', b'\n', rest) } else { memchr(b'"', rest) };
+            let passed = next.unwrap_or(rest.len());
+            may_open = rest[..passed].last().map_or(may_open, |byte| ends_field(*byte));
+            match rest.get(passed) {
+                Some(b'"') => (is_quoted, may_open) = (!is_quoted && may_open, is_quoted),
+                Some(_) => (is_cut, may_open) = (true, true),
+                None => {}
+            }
+            let step = rest.len().min(passed + 1);
+            (at, open.bytes) = (at + step, open.bytes + step as u64);
+        }
+        line += memchr_iter(b'\n', &chunk[..at]).count() as u64;
+        text.consume(at);
+        if is_cut {
+            found.push(std::mem::replace(&mut open, Stretch { line, bytes: 0 }));
+        }
+    }
+    found.extend((open.bytes > 0).then_some(open));
+    Ok(found)
+}
