@@ -47,8 +47,10 @@ impl Batches {
 
     async fn next(&mut self) -> Result<Option<Batch>> {
         let Some(batch) = self.batches.recv().await else { return (&mut self.reader).await?.map(|_| None) };
-        if let Some(link) = &mut self.paced {
-            link.pace(batch.rows.num_rows() as u64, batch.bytes, &mut Default::default()).await?;
+        match &mut self.paced {
+            Some(link) => link.pace(batch.rows.num_rows() as u64, batch.bytes, &mut Default::default()).await?,
+            // A fast reader always has a batch ready, and hashing them without a pause would hold up the heartbeats.
+            None => tokio::task::yield_now().await,
         }
         Ok(Some(batch))
     }
