@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use axum::extract::Request;
 use axum::middleware::{Next, from_fn};
+use tokio::net::TcpSocket;
 use tonic::service::Routes;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
@@ -13,6 +14,9 @@ use tranche_common::{Error, Result};
 
 use crate::gate::Gate;
 use crate::{Credentials, root_cause};
+
+/// All workers dial a new leader at once, and the usual queue of 128 would turn some of them away.
+const WAITING_CONNECTIONS: u32 = 4096;
 
 /// How a port is to be opened.
 pub struct Listening {
@@ -30,6 +34,13 @@ pub struct Listener {
     server: Server,
     incoming: TcpIncoming,
     gate: Gate,
+}
+
+fn listen(address: SocketAddr) -> std::io::Result<TcpIncoming> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    Ok(TcpIncoming::from(socket.listen(WAITING_CONNECTIONS)?).with_nodelay(Some(true)))
 }
 
 impl Listening {
@@ -61,7 +72,7 @@ impl Listening {
             })?;
         }
         let taken = |error| Error::failed(format!("cannot listen on {address}: {error}"));
-        let incoming = TcpIncoming::bind(address).map_err(taken)?.with_nodelay(Some(true));
+        let incoming = listen(address).map_err(taken)?;
         let url = match (advertise, incoming.local_addr().map_err(taken)?) {
             (Some(url), _) if url.contains("://") => url,
             (Some(address), _) => format!("{scheme}://{address}"),
@@ -92,5 +103,20 @@ impl Listener {
         let routes = Routes::from(routes.add_service(health).into_axum_router().layer(gate));
         let served = self.server.add_routes(routes).serve_with_incoming(self.incoming).await;
         served.map_err(|error| Error::failed(format!("cannot serve {}: {}", self.url, root_cause(&error))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpStream;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn hundreds_of_callers_can_wait_to_be_accepted() {
+        let incoming = listen(([127, 0, 0, 1], 0).into()).unwrap();
+        let address = incoming.local_addr().unwrap();
+        let call = |_| TcpStream::connect_timeout(&address, Duration::from_secs(5)).ok();
+        assert_eq!((0..500).map_while(call).collect::<Vec<_>>().len(), 500);
     }
 }
