@@ -115,7 +115,8 @@ pub fn parse_moment(text: &str) -> Option<Value<'static>> {
 }
 
 /// The commonest spelling, `2024-01-31`, which needs no general parser.
-fn plain_date(text: &[u8]) -> Option<i32> {
+#[inline]
+pub fn plain_date(text: &[u8]) -> Option<i32> {
     let [_, _, _, _, b'-', _, _, b'-', _, _] = text else { return None };
     let number =
         |digits: &[u8]| digits.iter().try_fold(0, |number, digit| Some(number * 10 + char::from(*digit).to_digit(10)?));

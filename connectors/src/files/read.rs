@@ -11,7 +11,7 @@ use tranche_common::kind::Kind;
 use tranche_common::range::{Bounds, Key, KeyPart, Piece};
 use tranche_common::schema::{Column, position_of};
 use tranche_common::source::{FILE_PATH_COLUMN, Read};
-use tranche_common::value::Value;
+use tranche_common::value::{Value, time};
 use tranche_common::{Error, Result};
 use tranche_proto::{Format, ReadAs};
 
@@ -273,6 +273,9 @@ impl Rows<'_> {
                     (Some(_), _) | (_, None) => self.out.push(*lane, &Value::Null),
                     (_, Some((text, token))) => {
                         bytes += text.len() + 4;
+                        if self.reading.keys.date_format.is_empty() && try_push(text, token, wanted, *lane, self.out) {
+                            continue;
+                        }
                         match value(
                             text,
                             token,
@@ -298,6 +301,21 @@ impl Rows<'_> {
             }
         }
         Ok(())
+    }
+}
+
+/// Pushes the commonest values by the shortest way. False: the value needs [`value`].
+#[inline(always)]
+fn try_push(text: &[u8], token: Token, wanted: &Kind, lane: usize, out: &mut Batcher) -> bool {
+    match wanted {
+        Kind::Text { .. } => out.try_push(lane, Value::Text(text.into())),
+        Kind::Int { .. } | Kind::Decimal { .. } if token != Token::Quoted => match infer::small_number(text) {
+            Some((digits, 0)) => out.try_push(lane, Value::Int(digits)),
+            Some((digits, scale)) => out.try_push(lane, Value::Decimal(digits, scale)),
+            None => false,
+        },
+        Kind::Date => time::plain_date(text).is_some_and(|days| out.try_push(lane, Value::Date(days))),
+        _ => false,
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, Read};
 
-use csv_core::ReadFieldResult as Step;
+use csv_core::{ReadFieldResult, ReadRecordResult};
 use tranche_common::Error;
 use tranche_proto::ReadAs;
 
@@ -41,7 +41,7 @@ fn likeliest_delimiter(sample: &[u8]) -> u8 {
         while !rest.is_empty() && widths.len() < 50 {
             let (step, read, _) = parser.read_field(rest, &mut [0; 1024]);
             rest = &rest[read..];
-            if let Step::Field { record_end } = step {
+            if let ReadFieldResult::Field { record_end } = step {
                 width += 1;
                 widths.extend(record_end.then(|| std::mem::take(&mut width)));
             }
@@ -156,7 +156,8 @@ impl<R: BufRead> Reader<R> {
                 );
             }
             let input = self.text.fill_buf()?;
-            let (step, read, written) = self.parser.read_field(input, &mut record.data[end..]);
+            // With room for one end it stops after each field, and is faster than `read_field`.
+            let (step, read, written, ended) = self.parser.read_record(input, &mut record.data[end..], &mut [0]);
             first_byte = first_byte.or(input[..read].first().copied());
             if first_byte == Some(b'"') {
                 quotes += input[..read].iter().filter(|byte| **byte == b'"').count();
@@ -167,25 +168,25 @@ impl<R: BufRead> Reader<R> {
             self.text.consume(read);
             end += written;
             match step {
-                Step::Field { .. } if quotes % 2 == 1 => {
+                ReadRecordResult::End => return Ok(false),
+                _ if ended == 0 => {}
+                _ if quotes % 2 == 1 => {
                     return Err(wrong(
                         record.line,
                         "a quote is never closed. One inside a quoted field is written twice",
                     ));
                 }
-                Step::Field { .. } if record.fields.len() == MOST_COLUMNS => {
+                _ if record.fields.len() == MOST_COLUMNS => {
                     return Err(wrong(record.line, "it has more than 4,096 fields"));
                 }
-                Step::Field { record_end } => {
+                _ => {
                     record.fields.push((record.fields.len(), Token::Bare, std::mem::replace(&mut start, end)..end));
                     self.quoted.push(first_byte.take() == Some(b'"'));
                     quotes = 0;
-                    if record_end {
+                    if step == ReadRecordResult::Record {
                         return Ok(true);
                     }
                 }
-                Step::End => return Ok(false),
-                Step::InputEmpty | Step::OutputFull => {}
             }
         }
     }

@@ -24,6 +24,15 @@ fn moment_as(format: &str, text: &[u8]) -> Option<Value<'static>> {
     }
 }
 
+/// The digits and scale of a number that [`plain`] would take, in its commonest spelling.
+#[inline(always)]
+pub fn small_number(text: &[u8]) -> Option<(i64, u8)> {
+    match text.strip_prefix(b"-").unwrap_or(text) {
+        [b'0', b'0'..=b'9', ..] | [b'.', ..] | [.., b'.'] => None,
+        _ => parse_small(text),
+    }
+}
+
 /// A value that is plainly a number, a flag or an ISO 8601 date. `date_format` is one more spelling of dates.
 pub fn plain<'a>(text: &'a [u8], token: Token, date_format: &str) -> Option<Value<'a>> {
     let text = text.trim_ascii();
@@ -143,6 +152,20 @@ mod tests {
             ("%d/%m/%Y %T%.f", "31/01/2024 12:00:00.000000001", None),
         ] {
             assert_eq!(plain(text.as_bytes(), Token::Bare, format), moment.and_then(time::parse_moment), "{text}");
+        }
+    }
+
+    #[test]
+    fn the_short_cut_takes_only_numbers_that_are_plain() {
+        let mut random = fastrand::Rng::with_seed(9);
+        for _ in 0..20_000 {
+            let text: Vec<_> = (0..random.usize(..7)).map(|_| b"0019.- "[random.usize(..7)]).collect();
+            let expected = match plain(&text, Token::Bare, "").filter(|_| !text.contains(&b' ')) {
+                Some(Value::Int(digits)) => Some((digits, 0)),
+                Some(Value::Decimal(digits, scale)) => Some((digits, scale)),
+                _ => None,
+            };
+            assert_eq!(small_number(&text), expected, "{}", text.escape_ascii());
         }
     }
 
