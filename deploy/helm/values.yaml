@@ -1,5 +1,5 @@
 # Build it from deploy/Dockerfile, and push it where the cluster can pull it.
-image: tranche:0.1.0
+image: tranche:0.2.0
 imagePullSecrets: []
 
 # A Secret with tls.crt, tls.key and ca.crt, as cert-manager writes it. The certificate names
