@@ -11,6 +11,7 @@ macro_rules! on {
     };
 }
 
+mod bundles;
 mod cluster;
 mod commands;
 mod conformance;

@@ -128,6 +128,9 @@ pub struct Target {
     pub place: String,
     /// The rows in a batch that suit the writer.
     pub batch_rows: u64,
+    /// If the table is small, the sink can stage it in one go with others.
+    #[serde(default)]
+    pub can_bundle: bool,
     /// For `plan` to print.
     pub ddl: Vec<String>,
     pub warnings: Vec<String>,

@@ -22,6 +22,15 @@ pub trait Sink: Send + Sync {
     /// Decides how a table will be written, and in which kinds. Changes nothing.
     async fn design(&self, draft: &Draft) -> Result<Target>;
 
+    /// As [`Self::design`] for each, or an error for all.
+    async fn design_all(&self, drafts: &[&Draft]) -> Result<Vec<Target>> {
+        let mut targets = Vec::new();
+        for draft in drafts {
+            targets.push(self.design(draft).await?);
+        }
+        Ok(targets)
+    }
+
     /// Creates what the ranges write into, and gives the target as it now is. `resumed`: ranges may have
     /// been written already, so what is missing must not be created anew.
     async fn prepare(&self, plan: &TablePlan, resumed: bool) -> Result<Target>;
@@ -34,6 +43,18 @@ pub trait Sink: Send + Sync {
 
     /// Makes tables visible, once. Tables in one layer may refer to each other and to earlier layers.
     async fn publish(&self, layers: &[Vec<Delivery>]) -> Result<Published>;
+
+    /// Prepares, fills and seals tables whose targets [`Target::can_bundle`], all or none, and gives the targets as
+    /// they now are. It is tried once for a tag. Should the answer be lost, `prepare` and `clean_up` must still work.
+    async fn stage_bundle(&self, _tables: &[Filled]) -> Result<Vec<Target>> {
+        Err(Error::failed("this sink takes no bundles"))
+    }
+
+    /// Publishes unrelated tables that were staged in bundles, which leaves nothing to clean up. It fails rather
+    /// than hold some of them locked while it waits for another.
+    async fn publish_bundle(&self, _tables: &[Delivery]) -> Result<Published> {
+        Err(Error::failed("this sink takes no bundles"))
+    }
 
     /// What the target holds, as a table that the same store's source reads. With a delivery, just its rows,
     /// wherever they wait.
@@ -115,6 +136,12 @@ pub struct Mending {
     pub key: Vec<(String, Kind)>,
 }
 
+/// A small table with all its rows.
+pub struct Filled {
+    pub plan: Arc<TablePlan>,
+    pub batches: Vec<RecordBatch>,
+}
+
 pub struct Attempt {
     pub range: RangeId,
     pub epoch: u64,
@@ -153,6 +180,10 @@ pub enum Published {
     },
     /// The sink has lost rows since they were sealed, and nothing was published.
     Lost,
+    /// Others have made the targets of the bundled tables with these tags meanwhile, and nothing was published.
+    Displaced {
+        tags: Vec<String>,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

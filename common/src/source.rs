@@ -28,6 +28,15 @@ pub trait Source: Send + Sync {
     /// Describes a table, checks the right to read it, and chooses how. `in_snapshot`: ranges will share one.
     async fn inspect(&self, spec: &TableSpec, in_snapshot: bool) -> Result<SourceTable>;
 
+    /// As [`Self::inspect`] for each, or an error for all.
+    async fn inspect_all(&self, specs: &[&TableSpec], in_snapshot: bool) -> Result<Vec<SourceTable>> {
+        let mut tables = Vec::new();
+        for spec in specs {
+            tables.push(self.inspect(spec, in_snapshot).await?);
+        }
+        Ok(tables)
+    }
+
     /// Narrows an incremental table to its next delta. With no watermark, to all that any run would take.
     async fn narrow(&self, _table: &mut SourceTable, _spec: &TableSpec, _watermark: Option<&Watermark>) -> Result<()> {
         Err(Error::invalid("this source has no watermarks"))
@@ -39,9 +48,19 @@ pub trait Source: Send + Sync {
     /// Fixes a point in time for up to `readers` reads at once. It lasts until the result is dropped.
     async fn hold_snapshot(&self, tables: &[TableName], readers: u32) -> Result<Box<dyn HeldSnapshot>>;
 
+    /// Gets a connection ready for a read under this snapshot, which can have it once the result is dropped.
+    async fn reserve(&self, _snapshot: Option<&str>) -> Option<Box<dyn Send>> {
+        None
+    }
+
     /// Pushes each row of the range once, and sends the last batch. A batch's cursor, given back as the
     /// lower bound, must yield exactly the rows after that batch.
     async fn read(&self, read: Read<'_>, out: &mut Batcher) -> Result<Ending>;
+
+    /// Whether a table that has just been read still has its marks.
+    async fn is_unaltered(&self, table: &SourceTable) -> Result<bool> {
+        Ok(table.has_marks(&self.marks(table).await?))
+    }
 
     /// Facts about the table now. See [`SourceTable::marks`].
     async fn marks(&self, table: &SourceTable) -> Result<Vec<String>>;
@@ -147,6 +166,18 @@ pub struct SourceTable {
     pub pieces: Vec<Piece>,
     #[serde(default)]
     pub embedded: Vec<Embedded>,
+}
+
+impl SourceTable {
+    /// Whether its marks are all among those of now.
+    pub fn has_marks(&self, now: &[String]) -> bool {
+        self.marks.iter().all(|mark| now.contains(mark))
+    }
+
+    /// An estimate.
+    pub fn bytes(&self) -> u64 {
+        self.rows.saturating_mul(self.row_bytes)
+    }
 }
 
 /// What follows from narrowing a table by its watermark.

@@ -18,6 +18,9 @@ use crate::watermark::Watermark;
 /// A lease, or a worker, that is not heard of for this long is given up.
 pub const LEASE: std::time::Duration = std::time::Duration::from_secs(10);
 
+/// The bytes that a bundle's tables are expected to have at most.
+pub const BUNDLE_BYTES: u64 = 4 << 20;
+
 /// It holds passwords, so it is neither stored nor printed.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Task {
@@ -52,14 +55,15 @@ impl Step {
             | Self::Probe
             | Self::Inspect { .. }
             | Self::Fetch(_)
-            | Self::Design(_) => "plan",
+            | Self::Design(_)
+            | Self::Each(_) => "plan",
             Self::Hold { .. } => "snapshot",
             Self::Prepare { .. } => "prepare",
             Self::Split { .. } => "split",
-            Self::Copy(_) | Self::Receive(_) => "copy",
+            Self::Copy(_) | Self::Receive(_) | Self::Bundle { .. } => "copy",
             Self::Send { .. } | Self::Serve { .. } => "send",
             Self::Recheck { .. } | Self::Written { .. } | Self::Scan(_) => "check",
-            Self::Seal(_) | Self::Publish(_) => "publish",
+            Self::Seal(_) | Self::Publish(_) | Self::PublishBundle(_) => "publish",
             Self::Hook(_) => "hook",
             Self::CleanUp(_) | Self::CleanUpRun(_) => "clean up",
             Self::Mend(_) | Self::Delete { .. } => "repair",
@@ -84,7 +88,8 @@ impl Step {
     /// Whether it opens the source, and whether the sink.
     pub fn opens(&self) -> (bool, bool) {
         match self {
-            Self::Copy(_) | Self::Mend(_) => (true, true),
+            Self::Copy(_) | Self::Bundle { .. } | Self::Mend(_) => (true, true),
+            Self::Each(steps) => steps.first().map_or((false, false), Self::opens),
             Self::Scan(range) => (!range.side.is_sink, range.side.is_sink),
             Self::List { .. }
             | Self::Browse
@@ -124,6 +129,13 @@ pub enum Step {
     /// Gives a small query's rows.
     Fetch(Box<TableSpec>),
     Design(Box<Draft>),
+    /// Either `Inspect` or `Design` steps, which are answered all or none.
+    Each(Vec<Step>),
+    /// Takes small tables from unprepared to sealed.
+    Bundle {
+        plans: Vec<Arc<TablePlan>>,
+        snapshot: Option<String>,
+    },
     Prepare {
         plan: Arc<TablePlan>,
         resumed: bool,
@@ -153,6 +165,7 @@ pub enum Step {
     },
     Seal(Delivery),
     Publish(Vec<Vec<Delivery>>),
+    PublishBundle(Vec<Delivery>),
     Hook(Hook),
     CleanUp(Delivery),
     CleanUpRun(String),
@@ -212,11 +225,18 @@ pub enum Outcome {
     Inspected(Box<SourceTable>),
     Targeted(Box<Target>),
     Cut(Vec<Cut>),
-    Rechecked { marks: Vec<String>, fingerprint: Option<u64>, warnings: Vec<String> },
+    Rechecked {
+        marks: Vec<String>,
+        fingerprint: Option<u64>,
+        warnings: Vec<String>,
+    },
     Sealed(Sealed),
     Published(Published),
     Fetched(Vec<Vec<(String, String)>>),
     Summed(Sketch),
     Rows(Vec<Counted>),
     Keys(Vec<RowKey>),
+    Each(Vec<Outcome>),
+    /// For each table its target and its number of rows. `None`: it was left out, and needs tasks of its own.
+    Bundled(Vec<Option<(Target, u64)>>),
 }

@@ -10,7 +10,7 @@ use tranche_common::{Error, ErrorKind, Result};
 use tranche_proto::Job;
 
 use crate::actor::Actor;
-use crate::scheduler::{Errand, Policy};
+use crate::scheduler::{Errand, Policy, bundle_size};
 
 /// Its errands share connections, which close when it is dropped.
 pub struct Errands {
@@ -34,7 +34,17 @@ pub(crate) use outcome;
 
 impl Errands {
     pub fn new(actor: &Actor, job: Job) -> Self {
-        Self { actor: actor.clone(), session: uuid::Uuid::new_v4().to_string(), job, run: None }
+        Self::ahead_of(uuid::Uuid::new_v4().to_string(), actor, job)
+    }
+
+    /// For planning the run with this id, which is not running.
+    pub fn ahead_of(run: String, actor: &Actor, job: Job) -> Self {
+        Self { actor: actor.clone(), session: run, job, run: None }
+    }
+
+    /// Leaves the connections open for that run, which closes them when it stops.
+    pub fn hand_over(mut self) {
+        self.session.clear();
     }
 
     /// They count against the run's `parallelCopies` and `limits`, and use its connections.
@@ -90,11 +100,34 @@ impl Errands {
     pub async fn all(&self, steps: Vec<Step>) -> Vec<Result<Outcome>> {
         stream::iter(steps).map(|step| self.ask(step)).buffered(self.job.slots() as usize).collect().await
     }
+
+    /// As [`Self::all`], for steps that [`Step::Each`] takes several at a time.
+    pub async fn in_bundles(&self, steps: Vec<Step>) -> Vec<Result<Outcome>> {
+        let bundles = steps.chunks(bundle_size(steps.len(), self.job.slots()));
+        let answers: Vec<_> = bundles.map(|steps| self.ask_together(steps)).collect();
+        stream::iter(answers).buffered(self.job.slots() as usize).concat().await
+    }
+
+    async fn ask_together(&self, steps: &[Step]) -> Vec<Result<Outcome>> {
+        if steps.len() > 1
+            && let Ok(Outcome::Each(outcomes)) = self.once(Step::Each(steps.to_vec()), None).await
+        {
+            return outcomes.into_iter().map(Ok).collect();
+        }
+        // Only alone does each get its own retries, and its own error.
+        let mut answers = Vec::new();
+        for step in steps {
+            answers.push(self.ask(step.clone()).await);
+        }
+        answers
+    }
 }
 
 impl Drop for Errands {
     fn drop(&mut self) {
         let session = std::mem::take(&mut self.session);
-        self.actor.tell(move |desk| desk.scheduler.end_session(&session));
+        if !session.is_empty() {
+            self.actor.tell(move |desk| desk.scheduler.end_session(&session));
+        }
     }
 }

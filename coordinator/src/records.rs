@@ -109,6 +109,8 @@ pub struct TableRecord {
     pub next_range: u32,
     /// A worker may have changed the sink for it.
     pub touched: bool,
+    /// A bundle has staged it, so its publication leaves nothing to clean up.
+    pub bundled: bool,
     /// A worker may have published it.
     pub publishing: bool,
     /// The one snapshot that all its reads shared, or 0. `None`: nothing was read.

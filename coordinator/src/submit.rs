@@ -202,7 +202,8 @@ impl Coordinator {
         dropped: Option<Run>,
         resumed: Option<Run>,
     ) -> Result<String> {
-        let errands = Errands::new(&self.actor, job.clone());
+        let id = resumed.as_ref().map_or_else(|| uuid::Uuid::now_v7().to_string(), |run| run.record.id.clone());
+        let errands = Errands::ahead_of(id.clone(), &self.actor, job.clone());
         let finished =
             resumed.iter().flat_map(|run| run.tables.values()).filter(|table| table.record.phase > Phase::Verify);
         let survey =
@@ -212,7 +213,6 @@ impl Coordinator {
         }
         let is_resumed = resumed.is_some();
         let mut run = resumed.unwrap_or_else(|| {
-            let id = uuid::Uuid::now_v7().to_string();
             Run::new(RunRecord {
                 id,
                 job_key: job.key(),
@@ -244,6 +244,11 @@ impl Coordinator {
         let forgotten =
             run.record.request_keys.drain(..run.record.request_keys.len().saturating_sub(MOST_REQUEST_KEYS));
         run.changes.extend(forgotten.map(|key| vec![Write::Delete(keys::request(&key))]));
+        // A `before` may change the settings that a new connection gets.
+        match job.before.is_empty() {
+            true => errands.hand_over(),
+            false => drop(errands),
+        }
         run.job = job;
         self.launch(run, claim).await
     }

@@ -1,9 +1,11 @@
 //! A worker dials its coordinator, and runs the tasks that it is granted.
 
 mod bad_rows;
+mod bundle;
 mod copy;
 mod flight;
 mod link;
+mod planning;
 mod reach;
 mod relay;
 mod scan;

@@ -156,17 +156,21 @@ impl Reach {
     pub(crate) fn admit(&self, task: &Task) -> Result<[Option<Address>; 3]> {
         let source = task.source.as_ref().map(|source| self.address(source, false)).transpose()?;
         let sink = task.sink.as_ref().map(|sink| self.address(sink, true)).transpose()?;
-        let spec = match &task.step {
+        let steps = if let Step::Each(steps) = &task.step { steps } else { std::slice::from_ref(&task.step) };
+        steps.iter().try_for_each(|step| self.admit_step(step, source.as_ref(), sink.as_ref()))?;
+        Ok([source, sink, task.staging.as_ref().map(|staging| self.address(staging, true)).transpose()?])
+    }
+
+    fn admit_step(&self, step: &Step, source: Option<&Address>, sink: Option<&Address>) -> Result<()> {
+        let spec = match step {
             Step::Design(draft) | Step::Written { draft, .. } => Some(&draft.spec),
             Step::Copy(range) | Step::Receive(range) => Some(range.plan.spec()),
             _ => None,
         };
-        if let (Step::Inspect { spec, .. }, Some(folder)) =
-            (&task.step, source.as_ref().filter(|source| source.scheme == "file"))
-        {
+        if let (Step::Inspect { spec, .. }, Some(folder)) = (step, source.filter(|source| source.scheme == "file")) {
             self.allow(&Path::new(&folder.path).join(spec.from.as_ref().map_or("", |from| &from.name)))?;
         }
-        if let Some((spec, sink)) = spec.zip(sink.as_ref()) {
+        if let Some((spec, sink)) = spec.zip(sink) {
             let folder = sink.local_path().filter(|_| sink.scheme == "file").map(|folder| folder.join(&spec.to.name));
             let log = spec
                 .settings
@@ -177,14 +181,13 @@ impl Reach {
             folder.into_iter().chain(log).try_for_each(|path| self.allow(&path).map(drop))?;
         }
         if self.roots.is_some() && source.iter().chain(&sink).any(|end| end.scheme == "sqlite") {
-            let mut words = sql_of(&task.step)
-                .into_iter()
-                .flat_map(|sql| sql.split(|sign: char| !sign.is_alphanumeric() && sign != '_'));
+            let mut words =
+                sql_of(step).into_iter().flat_map(|sql| sql.split(|sign: char| !sign.is_alphanumeric() && sign != '_'));
             if let Some(word) = words.find(|word| ["attach", "vacuum"].contains(&&*word.to_lowercase())) {
                 let error = Error::denied(format!("SQLite's `{word}` can open files outside the roots of the worker"));
                 return Err(error.advise("Leave that word out of the job's SQL"));
             }
         }
-        Ok([source, sink, task.staging.as_ref().map(|staging| self.address(staging, true)).transpose()?])
+        Ok(())
     }
 }

@@ -13,7 +13,7 @@ use tranche_connectors::Mailbox;
 
 use crate::link::Link;
 use crate::stores::Ends;
-use crate::{Worker, copy, flight, relay, scan, staging};
+use crate::{Worker, bundle, copy, flight, planning, relay, scan, staging};
 
 /// Also keeps the snapshot's connection from looking idle.
 const SNAPSHOT_CHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -90,12 +90,10 @@ async fn perform(
         Step::Hold { tables, readers, .. } => return hold(&mut link, &*source?, &tables, readers).await,
         Step::Inspect { spec, in_snapshot, watermark } => {
             let source = source?;
-            let mut table = source.inspect(&spec, in_snapshot).await?;
-            if spec.settings.incremental.is_some() {
-                source.narrow(&mut table, &spec, watermark.as_ref()).await?;
-            }
-            Outcome::Inspected(table.into())
+            planning::narrowed(&*source, source.inspect(&spec, in_snapshot).await?, &spec, watermark.as_ref()).await?
         }
+        Step::Each(steps) => Outcome::Each(planning::each(source, sink, &steps).await?),
+        Step::Bundle { plans, snapshot } => bundle::copy(link, &*source?, &*sink?, plans, snapshot.as_deref()).await?,
         Step::Fetch(spec) => Outcome::Fetched(scan::fetch(link, source?, &spec).await?),
         Step::Written { draft, delivery } => Outcome::Inspected(sink?.written(&draft, delivery.as_ref()).await?.into()),
         Step::Scan(range) => scan::scan(link, if range.side.is_sink { written? } else { source? }, *range).await?,
@@ -105,8 +103,15 @@ async fn perform(
         Step::Prepare { plan, resumed } => Outcome::Targeted(Box::new(sink?.prepare(&plan, resumed).await?)),
         Step::Split { plan, bounds, rows } => Outcome::Cut(source?.split(&plan.source, &bounds, rows).await?),
         Step::Copy(range) => {
-            let source = source?;
-            let read = |range, start, sender| copy::read(source, range, start, sender);
+            let (source, snapshot) = (source?, range.snapshot.clone());
+            // The source is dialled while the sink is asked where to start.
+            let dialled = source.clone();
+            let reserved =
+                AbortOnDropHandle::new(tokio::spawn(async move { dialled.reserve(snapshot.as_deref()).await }));
+            let read = |range, start, sender| async move {
+                drop(reserved.await);
+                copy::read(source, range, start, sender).await
+            };
             return copy::copy(link, &*sink?, *range, read).await.map(|()| None);
         }
         Step::Send { range, url } => return relay::send(&worker, &link, source?, *range, &url).await.map(|()| None),
@@ -128,6 +133,7 @@ async fn perform(
         }
         Step::Seal(table) => Outcome::Sealed(sink?.seal(&table).await?),
         Step::Publish(layers) => Outcome::Published(sink?.publish(&layers).await?),
+        Step::PublishBundle(tables) => Outcome::Published(sink?.publish_bundle(&tables).await?),
         Step::Hook(hook) => sink?.run_hook(&hook).await.map(|()| Outcome::Nothing)?,
         Step::CleanUp(table) => sink?.clean_up(&table).await.map(|()| Outcome::Nothing)?,
         Step::CleanUpRun(run) => sink?.clean_up_run(&run).await.map(|()| Outcome::Nothing)?,
@@ -145,6 +151,8 @@ async fn browse(source: &dyn Source) -> Result<Listing> {
 async fn hold(link: &mut Link, source: &dyn Source, tables: &[TableName], readers: u32) -> Result<Option<Outcome>> {
     let mut held = source.hold_snapshot(tables, readers).await?;
     link.report(&Report::Holding(held.snapshot())).await?;
+    // The snapshot has taken the connection that the next task would have found.
+    drop(source.reserve(Some(&held.snapshot().id)).await);
     loop {
         tokio::time::sleep(SNAPSHOT_CHECK_INTERVAL).await;
         held.check().await?;

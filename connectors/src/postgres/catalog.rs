@@ -114,7 +114,15 @@ pub fn native_column(column: &Column) -> NativeColumn {
 
 impl Postgres {
     pub async fn find_table(&mut self, name: &TableName) -> Result<Option<Table>> {
-        self.catalog(include_str!("table.sql"), &Self::table(name)).await
+        match self.foreseen.remove(name) {
+            Some(table) => Ok(table),
+            None => Ok(self.find_tables(&[name]).await?.pop().flatten()),
+        }
+    }
+
+    pub async fn find_tables(&mut self, names: &[&TableName]) -> Result<Vec<Option<Table>>> {
+        let names = serde_json::Value::from_iter(names.iter().map(|name| Self::table(name)));
+        self.catalog(include_str!("table.sql"), &names.to_string()).await
     }
 
     pub async fn definition(&mut self, name: &TableName, table: &Table) -> Result<Definition> {

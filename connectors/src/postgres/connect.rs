@@ -5,6 +5,7 @@ use futures::TryStreamExt;
 use sqlx::postgres::{PgConnectOptions, PgDatabaseError, PgSslMode};
 use sqlx::{AssertSqlSafe, Column as _, ConnectOptions, Either, PgConnection, Row as _};
 use tranche_common::address::Address;
+use tranche_common::schema::TableName;
 use tranche_common::{Error, ErrorKind, Result};
 
 use super::Postgres;
@@ -85,12 +86,14 @@ impl Session for Postgres {
             connection: first_host(address, (5432, Socket::PostgresFolder), connect).await?,
             in_transaction: false,
             deferred: String::new(),
+            joins_snapshot: false,
             database_id: None,
+            foreseen: Default::default(),
         })
     }
 
     async fn execute(&mut self, sql: &str) -> Result<u64> {
-        self.run(sql, false).await.map(|(count, _)| count).map_err(failed)
+        self.run(sql, false).await.map(|(count, _)| count)
     }
 
     async fn defer(&mut self, sql: &str) -> Result<()> {
@@ -105,16 +108,26 @@ impl Session for Postgres {
 
     /// Binding the parameters would take a round trip of its own.
     async fn query(&mut self, sql: &str, parameters: &[&str]) -> Result<Vec<Row>> {
-        self.run(&filled(sql, parameters), true).await.map(|(_, rows)| rows).map_err(failed)
+        self.run(&filled(sql, parameters), true).await.map(|(_, rows)| rows)
     }
 
     async fn database_id(&mut self) -> Result<String> {
-        let sql =
-            "SELECT concat_ws(' ', 'postgres', extract(epoch FROM pg_postmaster_start_time()), current_database())";
         if self.database_id.is_none() {
-            self.database_id = self.value(sql, &[]).await?;
+            self.current_schema().await?;
         }
         Ok(self.database_id.clone().unwrap_or_default())
+    }
+
+    /// The server takes far longer to plan the catalog's query than to run it for one more table.
+    async fn look_ahead(&mut self, names: &[&TableName]) -> Result<()> {
+        if names.len() > 1 {
+            self.foreseen = names.iter().map(|name| (*name).clone()).zip(self.find_tables(names).await?).collect();
+        }
+        Ok(())
+    }
+
+    fn is_reusable(&self) -> bool {
+        self.foreseen.is_empty()
     }
 
     fn from_hex(digits: &str) -> String {
@@ -143,24 +156,32 @@ fn filled(sql: &str, parameters: &[&str]) -> String {
 
 impl Postgres {
     /// Sends `sql` behind what was deferred. Gives the number of rows that it matched, and those that it gave.
-    async fn run(&mut self, sql: &str, keeps_rows: bool) -> sqlx::Result<(u64, Vec<Row>)> {
-        let ahead = std::mem::take(&mut self.deferred);
+    async fn run(&mut self, sql: &str, keeps_rows: bool) -> Result<(u64, Vec<Row>)> {
+        let (ahead, joins_snapshot) = (std::mem::take(&mut self.deferred), std::mem::take(&mut self.joins_snapshot));
+        let failed_ahead = |error| match failed(error) {
+            error if joins_snapshot && error.kind != ErrorKind::Passing => {
+                Error { kind: ErrorKind::SnapshotLost, ..error }
+            }
+            error => error,
+        };
         let script = if ahead.is_empty() { sql.to_owned() } else { format!("{ahead}SELECT NULL AS {DIVIDER}; {sql}") };
         let mut answers = sqlx::raw_sql(AssertSqlSafe(script)).fetch_many(&mut self.connection);
         while !ahead.is_empty()
-            && let Some(answer) = answers.try_next().await?
+            && let Some(answer) = answers.try_next().await.map_err(failed_ahead)?
         {
             if answer.right().is_some_and(|row| row.columns().iter().any(|column| column.name() == DIVIDER)) {
-                answers.try_next().await?;
+                answers.try_next().await.map_err(failed)?;
                 break;
             }
         }
         let (mut count, mut rows) = (0, Vec::new());
-        while let Some(answer) = answers.try_next().await? {
+        while let Some(answer) = answers.try_next().await.map_err(failed)? {
             match answer {
                 Either::Left(ending) => count += ending.rows_affected(),
-                Either::Right(row) if keeps_rows => rows
-                    .push(Row((0..row.len()).map(|index| row.try_get_unchecked(index)).collect::<Result<_, _>>()?)),
+                Either::Right(row) if keeps_rows => {
+                    let values = (0..row.len()).map(|index| row.try_get_unchecked(index).map_err(failed));
+                    rows.push(Row(values.collect::<Result<_>>()?));
+                }
                 Either::Right(_) => {}
             }
         }
@@ -171,6 +192,16 @@ impl Postgres {
     pub async fn driver(&mut self) -> Result<&mut PgConnection> {
         self.catch_up().await?;
         Ok(&mut self.connection)
+    }
+
+    /// Learns the database's id in the same round trip.
+    pub async fn current_schema(&mut self) -> Result<Option<String>> {
+        let sql = "SELECT current_schema(), \
+                   concat_ws(' ', 'postgres', extract(epoch FROM pg_postmaster_start_time()), current_database())";
+        let mut values = self.query(sql, &[]).await?.into_iter().flat_map(|row| row.0);
+        let schema = values.next().flatten();
+        self.database_id = values.next().flatten();
+        Ok(schema)
     }
 
     pub fn version(&self) -> u32 {

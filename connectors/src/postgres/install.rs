@@ -6,6 +6,7 @@ use futures::{StreamExt, TryStreamExt};
 use tranche_common::plan::{Draft, TablePlan};
 use tranche_common::schema::TableName;
 use tranche_common::{Error, ErrorKind, Result, digest};
+use tranche_proto::Mode;
 
 use super::Postgres;
 use super::catalog::native_column;
@@ -16,10 +17,15 @@ use crate::sql::{Intent, Pool, Route, Session, Writes, join, pour};
 const MAX_PARALLEL_BUILDS: u32 = 4;
 
 /// The function that finds it, its name, and the statement that creates it.
-type Need = (&'static str, String, String);
+pub type Need = (&'static str, String, String);
 
 pub fn needed_schema(name: &str) -> Need {
     ("to_regnamespace", Postgres::quote(name), format!("CREATE SCHEMA {}", Postgres::quote(name)))
+}
+
+pub fn needed_types(ddl: &Ddl) -> impl Iterator<Item = Need> + use<> {
+    let types = ddl.user_types().into_iter();
+    types.flat_map(|needed| [needed_schema(&needed.schema), ("to_regtype", needed.name, needed.sql)])
 }
 
 impl Postgres {
@@ -41,10 +47,7 @@ impl Postgres {
     pub async fn create_table(&mut self, draft: &Draft, name: &TableName) -> Result<()> {
         let ddl = Ddl::new(draft)?;
         if !self.exists(name).await? {
-            let types = ddl.user_types().into_iter();
-            let needs =
-                types.flat_map(|needed| [needed_schema(&needed.schema), ("to_regtype", needed.name, needed.sql)]);
-            self.create_needs(needs.collect()).await?;
+            self.create_needs(needed_types(&ddl).collect()).await?;
             self.execute(&ddl.create(name).join(";\n")).await?;
         }
         Ok(())
@@ -83,13 +86,15 @@ impl Postgres {
         let ddl = Ddl::new(draft)?;
         let indexes = ddl.indexes(name);
         // `built` has each index that this attempt builds, with the warning if the server refuses it.
-        let (mut unbuilt, mut built) = (Vec::new(), BTreeMap::new());
+        let (mut unbuilt, mut built, mut is_attached) = (Vec::new(), BTreeMap::new(), false);
         for index in &indexes {
             let Some(sql) = &index.build else { continue };
             match self.exists(&name.sibling(&index.temporary)).await? {
                 true => {}
                 false if pool.address.is_capped || indexes.len() == 1 => {
-                    built.insert(&index.temporary, self.try_index(&draft.tag, index, sql).await?);
+                    let whole = join([sql].into_iter().chain(&index.attach), "\n; ", String::clone);
+                    built.insert(&index.temporary, self.try_index(&draft.tag, index, &whole).await?);
+                    is_attached = true;
                 }
                 false => unbuilt.push((index, sql)),
             }
@@ -112,6 +117,7 @@ impl Postgres {
             let own = Self::table(&name.sibling(&index.temporary));
             warnings.push(match (built.remove(&index.temporary), &index.attach) {
                 (Some(Some(refusal)), _) => Some(refusal),
+                (Some(None), _) if is_attached => None,
                 (None, Some(_)) if self.value(attached, &[&own]).await?.is_some() => None,
                 (_, Some(sql)) => self.try_index(&draft.tag, index, sql).await?,
                 (_, None) => None,
@@ -141,12 +147,23 @@ impl Postgres {
         if tables.is_empty() {
             return Ok(Vec::new());
         }
-        // In one statement, because they may refer to each other.
-        let drop = format!("DROP TABLE IF EXISTS {}", join(tables, ", ", |(draft, _)| Self::table(&draft.spec.to)));
-        self.execute(&drop).await.map_err(|error| error.context("the old table cannot be replaced"))?;
-        for (draft, staging) in tables {
-            self.rename("TABLE", staging, &draft.spec.to.name).await?;
+        let replaced = tables.iter().filter(|(draft, _)| draft.spec.mode() == Mode::Replace);
+        let replaced = join(replaced, ", ", |(draft, _)| Self::table(&draft.spec.to));
+        if !replaced.is_empty() {
+            // In one statement, because they may refer to each other.
+            self.defer(&format!("DROP TABLE IF EXISTS {replaced}")).await?;
         }
+        // If another attempt or run was quicker, this fails, and takes the drop back with it.
+        let renames = join(tables, "; ", |(draft, staging)| {
+            format!("ALTER TABLE {} RENAME TO {}", Self::table(staging), Self::quote(&draft.spec.to.name))
+        });
+        self.execute(&renames).await.map_err(|error| match () {
+            () if ["42P01)", "42P07)"].iter().any(|code| error.message.ends_with(code)) => {
+                Error::passing(error.message)
+            }
+            () if replaced.is_empty() => error,
+            () => error.context("the old table cannot be replaced"),
+        })?;
         let mut warnings = Vec::new();
         for (draft, staging) in tables {
             let (ddl, target) = (Ddl::new(draft)?, &draft.spec.to);
@@ -205,7 +222,7 @@ impl Postgres {
     }
 
     pub async fn advance_counters(&mut self, route: &Route) -> Result<Vec<String>> {
-        if !route.columns.iter().any(|column| column.counter) {
+        if !route.has_counters() {
             return Ok(Vec::new());
         }
         let mut warnings = Vec::new();

@@ -1,5 +1,6 @@
 //! PostgreSQL 12 and later, through sqlx and `COPY`.
 
+mod bundle;
 mod catalog;
 mod connect;
 mod ddl;
@@ -14,14 +15,21 @@ mod source;
 mod state;
 mod types;
 
+use std::collections::HashMap;
+
 use sqlx::PgConnection;
+use tranche_common::schema::TableName;
 
 pub struct Postgres {
     connection: PgConnection,
     in_transaction: bool,
     /// Statements that wait for the next, each with its semicolon.
     deferred: String,
+    /// They join a snapshot, so their failure means that it is gone.
+    joins_snapshot: bool,
     database_id: Option<String>,
+    /// What `look_ahead` found, until it is asked for.
+    foreseen: HashMap<TableName, Option<catalog::Table>>,
 }
 
 const ENGINE: &str = "postgres";

@@ -6,7 +6,7 @@ use tranche_common::kind::Kind;
 use tranche_common::range::{Key, KeyPart};
 use tranche_common::schema::Column;
 use tranche_common::source::{KeyColumn, SourceTable};
-use tranche_common::{Error, ErrorKind, Result};
+use tranche_common::{Error, Result};
 
 use super::catalog::native_column;
 use super::connect::failed;
@@ -25,6 +25,17 @@ const REWRITTEN: &str = "SELECT relation::regclass FROM pg_locks LEFT JOIN pg_cl
     WHERE pid = pg_backend_pid() AND locktype = 'relation' AND relation >= 16384 \
     AND (c.oid IS NULL AND EXISTS (SELECT FROM pg_identify_object('pg_class'::regclass, relation, 0) WHERE type = 'table') \
          OR relkind IN ('r', 'm') AND relfilenode <> pg_relation_filenode(relation)) LIMIT 1";
+
+/// A statement to add that gives a row if the table is all that is read, and has the file that the snapshot knows.
+/// It costs far less than [`REWRITTEN`], which it then replaces.
+fn if_unchanged(table: &SourceTable) -> String {
+    let Some(name) = table.name.as_ref().filter(|_| table.filter.is_none()) else { return String::new() };
+    format!(
+        "; SELECT 1 FROM pg_class WHERE oid = {}::regclass AND relkind IN ('r', 'm') \
+         AND NOT relhassubclass AND NOT relrowsecurity AND relfilenode = pg_relation_filenode(oid)",
+        Postgres::literal(&Postgres::table(name))
+    )
+}
 
 /// What the type's own output function prints. A cast to text differs for some types.
 pub fn text_form(sql: &str) -> String {
@@ -156,13 +167,8 @@ impl Postgres {
         let sql = format!(
             "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {joins} {PINNED}; SET LOCAL max_parallel_workers_per_gather = 0"
         );
-        if snapshot.is_none() {
-            return self.defer(&sql).await;
-        }
-        self.execute(&sql).await.map(drop).map_err(|error| match error.kind {
-            ErrorKind::Passing => error,
-            _ => Error { kind: ErrorKind::SnapshotLost, ..error },
-        })
+        self.joins_snapshot = snapshot.is_some();
+        self.defer(&sql).await
     }
 
     pub async fn read_page(
@@ -173,9 +179,13 @@ impl Postgres {
         out: &mut Batcher,
     ) -> Result<(u64, Option<Key>)> {
         let table = selection.table;
-        let ending = if self.in_transaction { "" } else { self.begin_reading(snapshot).await.map(|()| "; COMMIT")? };
+        let is_own_transaction = !self.in_transaction;
+        if is_own_transaction {
+            self.begin_reading(snapshot).await?;
+        }
+        let found = self.query(&format!("{}{}", Self::column_mark(table), if_unchanged(table)), &[]).await?;
         // Binary `COPY` carries no types, so a changed one would be misread.
-        if !table.marks.contains(&self.value(&Self::column_mark(table), &[]).await?.unwrap_or_default()) {
+        if !found.first().is_some_and(|row| table.marks.iter().any(|mark| mark == row.text(0))) {
             return Err(Error::changed("its columns were altered during the run"));
         }
         let shape = Shape::new(selection, limit.is_some(), out);
@@ -198,11 +208,14 @@ impl Postgres {
         }
         drop(messages);
         // An older snapshot sees a truncated or rewritten table as empty.
-        if let Some(name) = self.value(&format!("{REWRITTEN}{ending}"), &[]).await? {
+        if found.len() == 1
+            && let Some(name) = self.value(REWRITTEN, &[]).await?
+        {
             return Err(Error::changed(format!("`{name}` was truncated or rewritten during the run")));
         }
         let cursor = last.map(|message| shape.cursor(&message)).transpose()?.flatten();
-        out.send(cursor.clone()).await?;
-        Ok((rows, cursor))
+        let ending = async { if is_own_transaction { self.execute("COMMIT").await } else { Ok(0) } };
+        let (sent, ended) = tokio::join!(out.send(cursor.clone()), ending);
+        sent.and(ended).map(|_| (rows, cursor))
     }
 }

@@ -6,7 +6,7 @@ use tranche_common::kind::Kind;
 use tranche_common::plan::{Draft, TablePlan};
 use tranche_common::range::{Progress, RangeId};
 use tranche_common::schema::{Column, TableName};
-use tranche_common::sink::Abilities;
+use tranche_common::sink::{Abilities, Filled};
 use tranche_common::{Error, Result, crash};
 use tranche_proto::Mode;
 
@@ -16,23 +16,44 @@ use super::install::needed_schema;
 use super::{ENGINE, PINNED, Postgres};
 use crate::sql::pour::Pour;
 use crate::sql::receipts::{Receipts, shut_out};
-use crate::sql::{Existing, Load, Pool, Route, Session, Writes};
+use crate::sql::{Existing, Load, Pool, Route, Session, Writes, join};
 
-/// The two keys of the advisory lock that marks a transaction. It is shared, and keeps nobody out.
-fn mark(tag: &str, range: Option<RangeId>) -> (u32, u32) {
-    (xxhash_rust::xxh3::xxh3_64(tag.as_bytes()) as u32 >> 1, range.map_or(0, |range| range + 1))
+/// A transaction is marked by a shared advisory lock, which keeps nobody out. Its keys are a table's and a part's.
+fn marks(tags: &[&str]) -> String {
+    join(tags, ", ", |tag| (xxhash_rust::xxh3::xxh3_64(tag.as_bytes()) as u32 >> 1).to_string())
+}
+
+fn part(range: Option<RangeId>) -> u32 {
+    range.map_or(0, |range| range + 1)
+}
+
+fn eviction(tags: &[&str], range: Option<RangeId>) -> String {
+    let (tables, part) = (marks(tags), part(range));
+    format!(
+        "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 2 AND classid IN ({tables}) \
+         AND ({part} = 0 OR objid = {part}) AND pid <> pg_backend_pid() \
+         AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+    )
+}
+
+impl Postgres {
+    pub async fn begin_marked(&mut self, tags: &[&str], range: Option<RangeId>) -> Result<()> {
+        self.in_transaction = true;
+        let marks = format!("SELECT pg_advisory_xact_lock_shared(unnest(ARRAY[{}]), {})", marks(tags), part(range));
+        self.defer(&format!("BEGIN; {PINNED}; SET LOCAL statement_timeout = 0; {marks}")).await
+    }
 }
 
 #[async_trait]
 impl Writes for Postgres {
     async fn abilities(&mut self) -> Result<Abilities> {
-        let default_schema = self.value("SELECT coalesce(current_schema(), 'public')", &[]).await?;
+        let default_schema = Some(self.current_schema().await?.unwrap_or_else(|| "public".into()));
         Ok(Abilities { engine: ENGINE.into(), default_schema, ..Abilities::default() })
     }
 
     async fn existing(&mut self, name: &TableName) -> Result<Option<Existing>> {
         // The server takes far longer to plan the catalog's query than to answer this one.
-        if !self.exists(name).await? {
+        if !self.foreseen.contains_key(name) && !self.exists(name).await? {
             return Ok(None);
         }
         let Some(table) = self.find_table(name).await? else { return Ok(None) };
@@ -164,6 +185,23 @@ impl Writes for Postgres {
         self.build_indexes(pool, draft, name).await
     }
 
+    /// Each partition takes as many of the server's few locks as a table does.
+    fn can_bundle(draft: &Draft) -> bool {
+        Ddl::new(draft).is_ok_and(|ddl| ddl.partitions().next().is_none())
+    }
+
+    async fn stage_bundle(&mut self, tables: &[(&Filled, Route)]) -> Result<Vec<String>> {
+        self.make_whole(tables).await
+    }
+
+    async fn table_id(&mut self, name: &TableName) -> Result<Option<String>> {
+        self.value("SELECT to_regclass($1)::oid", &[&Self::table(name)]).await
+    }
+
+    async fn refuse_to_wait(&mut self) -> Result<()> {
+        self.defer("SET LOCAL lock_timeout = '100ms'").await
+    }
+
     async fn install(&mut self, tables: &[(&Draft, &TableName)]) -> Result<Vec<String>> {
         self.swap_in(tables).await
     }
@@ -179,12 +217,13 @@ impl Writes for Postgres {
     }
 
     async fn begin(&mut self, tag: &str, range: Option<RangeId>) -> Result<()> {
-        let (table, part) = mark(tag, range);
-        self.in_transaction = true;
-        let sql = format!(
-            "BEGIN; {PINNED}; SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock_shared({table}, {part})"
-        );
-        self.defer(&sql).await
+        self.begin_marked(&[tag], range).await
+    }
+
+    async fn begin_for_all(&mut self, tables: &[(&str, &Route)]) -> Result<()> {
+        let tags: Vec<_> = tables.iter().map(|(tag, _)| *tag).collect();
+        self.defer(&eviction(&tags, None)).await?;
+        self.begin_marked(&tags, None).await
     }
 
     async fn commit(&mut self) -> Result<()> {
@@ -220,13 +259,7 @@ impl Writes for Postgres {
     }
 
     async fn evict(&mut self, tag: &str, range: Option<RangeId>, _receipts: Option<&TableName>) -> Result<()> {
-        let (table, part) = mark(tag, range);
-        let sql = format!(
-            "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 2 AND classid = {table} \
-             AND ({part} = 0 OR objid = {part}) AND pid <> pg_backend_pid() \
-             AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
-        );
-        self.defer(&sql).await
+        self.defer(&eviction(&[tag], range)).await
     }
 
     async fn load(&mut self, load: Load<'_>) -> Result<u64> {

@@ -21,6 +21,8 @@ const SAMPLED_BLOCKS_PER_RANGE: f64 = 100.0;
 const SAMPLED_ROWS_PER_BLOCK: f64 = 8.0;
 const EXPLAIN: &str = "EXPLAIN (FORMAT JSON)";
 
+const FILE_MARK: &str = "concat('file ', oid, '/', pg_relation_filenode(oid))";
+
 /// The table, and those that hold its rows.
 fn family(name: &TableName, relation: &str) -> String {
     let (name, has_heirs) = (Postgres::literal(&Postgres::table(name)), !relation.starts_with("ONLY "));
@@ -100,7 +102,7 @@ impl Reads for Postgres {
     }
 
     async fn list(&mut self, _schemas: &[String]) -> Result<Listing> {
-        let schema = self.value("SELECT current_schema()", &[]).await?.unwrap_or_default();
+        let schema = self.current_schema().await?.unwrap_or_default();
         self.catalog(include_str!("list.sql"), &schema).await
     }
 
@@ -148,7 +150,10 @@ impl Reads for Postgres {
         Ok(described)
     }
 
-    async fn estimate(&mut self, _table: &SourceTable, query: &str) -> Result<u64> {
+    async fn estimate(&mut self, table: &SourceTable, query: &str) -> Result<u64> {
+        if table.name.is_some() && table.filter.is_none() {
+            return planned_rows(&self.value(&format!("{EXPLAIN} {query}"), &[]).await?.unwrap_or_default());
+        }
         // A prepared statement, so that the user's text cannot hold a second one.
         let explain = sqlx::query(AssertSqlSafe(format!("{EXPLAIN} {query}"))).persistent(false);
         let plan = explain.fetch_one(self.driver().await?).await.and_then(|row| row.try_get_unchecked::<String, _>(0));
@@ -159,9 +164,16 @@ impl Reads for Postgres {
         let mut sql = Self::column_mark(table);
         if let Some(name) = &table.name {
             let family = family(name, &table.relation);
-            sql += &format!("; {family} SELECT concat('file ', oid, '/', pg_relation_filenode(oid)) FROM family");
+            sql += &format!("; {family} SELECT {FILE_MARK} FROM family");
         }
         Ok(self.query(&sql, &[]).await?.iter().map(|row| row.text(0).to_owned()).collect())
+    }
+
+    /// Each page has checked the mark of the columns.
+    async fn is_plainly_unaltered(&mut self, table: &SourceTable) -> Result<bool> {
+        let (Some(name), [_columns, file]) = (&table.name, &table.marks[..]) else { return Ok(false) };
+        let sql = format!("SELECT {FILE_MARK} FROM (SELECT to_regclass($1)::oid) own (oid)");
+        Ok(self.value(&sql, &[&Self::table(name)]).await?.as_ref() == Some(file))
     }
 
     fn key_field(_table: &SourceTable, column: &KeyColumn) -> String {

@@ -1,6 +1,8 @@
--- One table as JSON, or no row. $1 is its quoted name.
+-- A JSON array with each table, or null for one that is missing. $1 is a JSON array of their quoted names.
+WITH all_keys AS MATERIALIZED (SELECT * FROM pg_constraint WHERE contype = 'f' AND conparentid = 0)
+SELECT json_agg((
 WITH RECURSIVE tree AS (
-  SELECT to_regclass($1)::oid AS oid, NULL::oid AS parent, 0 AS depth
+  SELECT wanted.oid, NULL::oid AS parent, 0 AS depth
   UNION ALL
   SELECT i.inhrelid, i.inhparent, depth + 1
   FROM tree JOIN pg_inherits i ON i.inhparent = tree.oid JOIN pg_class p ON p.oid = i.inhrelid AND p.relispartition
@@ -18,14 +20,13 @@ WITH RECURSIVE tree AS (
       'on_delete', actions ->> k.confdeltype::text,
       'on_update', actions ->> k.confupdtype::text,
       'timing', concat(CASE WHEN k.condeferrable THEN 'DEFERRABLE' END, CASE WHEN k.condeferred THEN ' INITIALLY DEFERRED' END),
-      'partition', CASE WHEN k.conrelid <> to_regclass($1) AND k.conrelid IN (SELECT oid FROM tree) THEN c.relname END
+      'partition', CASE WHEN k.conrelid <> wanted.oid AND k.conrelid IN (SELECT oid FROM tree) THEN c.relname END
     ) AS key
-  FROM pg_constraint k
+  FROM all_keys k
   JOIN pg_class c ON c.oid = k.conrelid JOIN pg_namespace cn ON cn.oid = c.relnamespace
   JOIN pg_class p ON p.oid = k.confrelid JOIN pg_namespace pn ON pn.oid = p.relnamespace,
   CAST('{"a": "NO ACTION", "r": "RESTRICT", "c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}' AS json) actions
-  WHERE k.contype = 'f' AND k.conparentid = 0
-    AND (k.conrelid IN (SELECT oid FROM tree) OR k.confrelid IN (SELECT oid FROM tree))
+  WHERE k.conrelid IN (SELECT oid FROM tree) OR k.confrelid IN (SELECT oid FROM tree)
 )
 SELECT json_build_object(
   'kind', c.relkind,
@@ -86,5 +87,7 @@ SELECT json_build_object(
     SELECT DISTINCT ev_class::regclass::text FROM pg_depend JOIN pg_rewrite r ON r.oid = objid
     WHERE classid = 'pg_rewrite'::regclass AND refclassid = 'pg_class'::regclass
       AND refobjid IN (SELECT oid FROM tree) AND ev_class <> refobjid)
-)::text
-FROM pg_class c WHERE c.oid = to_regclass($1)
+)
+FROM pg_class c WHERE c.oid = wanted.oid) ORDER BY wanted.place)::text
+FROM json_array_elements_text($1::json) WITH ORDINALITY names(name, place),
+  LATERAL (SELECT to_regclass(names.name)::oid AS oid, names.place OFFSET 0) wanted

@@ -34,8 +34,11 @@ pub struct Route {
     pub staging: Option<TableName>,
     /// The staging table becomes the target, so no row is written twice.
     pub swaps: bool,
-    /// `None`: the account can create no table, and the coordinator's checkpoints must do.
+    /// `None`: the account can create no table, and the coordinator's checkpoints must do. Or it was `bundled`.
     pub receipts: Option<TableName>,
+    /// The server's id of a staging table that a bundle made with all its rows. It outlasts the swap.
+    #[serde(default)]
+    pub bundled: Option<String>,
     /// The sink's columns that are written, as in [`Target::columns`].
     pub columns: Vec<Column>,
     /// Those of them that `newColumns: add` is to add.
@@ -68,6 +71,10 @@ impl Route {
     /// The table that ranges write into.
     pub fn loaded(&self) -> &TableName {
         self.staging.as_ref().unwrap_or(&self.target)
+    }
+
+    pub fn has_counters(&self) -> bool {
+        self.columns.iter().any(|column| column.counter)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &String> {
@@ -153,6 +160,7 @@ pub async fn design<S: Writes>(session: &mut S, draft: &Draft) -> Result<Target>
         (target.ddl, target.warnings) = session.outline(draft)?;
     }
     target.ddl.extend(route.additions.iter().map(|column| add_column::<S>(name, column)));
+    target.can_bundle = route.swaps && S::can_bundle(draft);
     target.detail = serde_json::to_value(route)?;
     Ok(target)
 }

@@ -32,6 +32,12 @@ async fn describe<S: Reads>(pool: &Pool<S>, spec: &TableSpec, in_snapshot: bool)
 /// Without what it embeds.
 pub async fn inspect_alone<S: Reads>(pool: &Pool<S>, spec: &TableSpec, in_snapshot: bool) -> Result<SourceTable> {
     let (mut session, described) = describe(pool, spec, in_snapshot).await?;
+    let table = examine(&mut session, spec, described).await?;
+    pool.put(session);
+    Ok(table)
+}
+
+async fn examine<S: Reads>(session: &mut S, spec: &TableSpec, described: Described) -> Result<SourceTable> {
     let Described { definition, relation, derived, position, row_bytes, warnings } = described;
     // Children are found by their parents' keys, which a position is not.
     let access =
@@ -68,13 +74,39 @@ pub async fn inspect_alone<S: Reads>(pool: &Pool<S>, spec: &TableSpec, in_snapsh
         }
         _ => error,
     })?;
-    table.marks = Reads::marks(&mut session, &table).await?;
-    pool.put(session);
+    table.marks = Reads::marks(session, &table).await?;
     Ok(table)
 }
 
 pub async fn inspect<S: Reads>(pool: &Pool<S>, spec: &TableSpec, in_snapshot: bool) -> Result<SourceTable> {
-    let mut table = inspect_alone(pool, spec, in_snapshot).await?;
+    with_embedded(pool, spec, inspect_alone(pool, spec, in_snapshot).await?).await
+}
+
+pub async fn inspect_all<S: Reads>(
+    pool: &Pool<S>,
+    specs: &[&TableSpec],
+    in_snapshot: bool,
+) -> Result<Vec<SourceTable>> {
+    let mut session = pool.get(Intent::Read).await?;
+    session.look_ahead(&specs.iter().flat_map(|spec| &spec.from).collect::<Vec<_>>()).await?;
+    let mut named = Vec::new();
+    for spec in specs {
+        let Some(name) = &spec.from else { continue };
+        let described = session.describe(Subject::Table { name, only: spec.only }, in_snapshot).await?;
+        named.push(examine(&mut session, spec, described).await?);
+    }
+    pool.put(session);
+    let (mut named, mut tables) = (named.into_iter(), Vec::new());
+    for spec in specs {
+        tables.push(match spec.from.as_ref().and_then(|_| named.next()) {
+            Some(table) => with_embedded(pool, spec, table).await?,
+            None => inspect(pool, spec, in_snapshot).await?,
+        });
+    }
+    Ok(tables)
+}
+
+async fn with_embedded<S: Reads>(pool: &Pool<S>, spec: &TableSpec, mut table: SourceTable) -> Result<SourceTable> {
     embed::resolve(pool, spec, &mut table).await?;
     // One stream would bring all children into memory at once.
     if let Some(first) = table.embedded.first().filter(|_| table.access.key.is_empty()) {

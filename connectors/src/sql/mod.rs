@@ -1,6 +1,7 @@
 //! What all SQL stores share. An engine supplies [`Session`], [`Reads`] and [`Writes`].
 
 mod access;
+pub mod bundle;
 mod created;
 pub mod defaults;
 mod delta;
@@ -99,6 +100,11 @@ pub trait Session: Send + Sized + 'static {
 
     /// The same text for the same database, by whatever URL it was reached.
     async fn database_id(&mut self) -> Result<String>;
+
+    /// Says that these tables are each about to be described once, which an engine may do for all in one go.
+    async fn look_ahead(&mut self, _names: &[&TableName]) -> Result<()> {
+        Ok(())
+    }
 
     fn is_reusable(&self) -> bool {
         true

@@ -17,6 +17,14 @@ pub struct Pool<S> {
 /// A connection that answered this recently is not asked whether it still does.
 const FRESH: Duration = Duration::from_millis(500);
 
+struct Reserved<S: Session>(Arc<Pool<S>>, Option<S>);
+
+impl<S: Session> Drop for Reserved<S> {
+    fn drop(&mut self) {
+        self.1.take().into_iter().for_each(|session| self.0.put(session));
+    }
+}
+
 impl<S: Session> Pool<S> {
     pub fn new(address: Address) -> Arc<Self> {
         Arc::new(Self { address, idle: Mutex::default() })
@@ -30,6 +38,14 @@ impl<S: Session> Pool<S> {
             }
         }
         S::connect(&self.address, intent).await
+    }
+
+    /// Holds a connection until the result is dropped. A fault is left for the step that needs one to find.
+    pub async fn reserve(self: &Arc<Self>, intent: Intent) -> Option<Box<dyn Send>> {
+        if self.address.is_capped {
+            return None;
+        }
+        Some(Box::new(Reserved(self.clone(), Some(self.get(intent).await.ok()?))))
     }
 
     /// Takes back a connection that is outside any transaction.

@@ -5,22 +5,29 @@ use tranche_common::sink::{Delivery, Published};
 use tranche_common::{Error, Result, crash};
 use tranche_proto::Mode;
 
+use super::bundle::{self, Standing};
 use super::pour::Pour;
 use super::receipts::{FIRST_BEFORE, POURED, Receipts, SWAPPING};
 use super::{Route, Writes, hooks};
 
-pub async fn publish<S: Writes>(session: &mut S, layers: &[Vec<Delivery>]) -> Result<Published> {
+pub async fn publish<S: Writes>(session: &mut S, layers: &[Vec<Delivery>], may_wait: bool) -> Result<Published> {
     let routes = layers.iter().flatten().map(|table| Route::of(&table.plan)).collect::<Result<Vec<_>>>()?;
     let tables = layers.iter().enumerate().flat_map(|(layer, tables)| tables.iter().map(move |table| (layer, table)));
     let tables: Vec<_> = tables.zip(&routes).map(|((layer, table), route)| (layer, table, route)).collect();
-    for (_, table, route) in &tables {
-        session.evict(&table.plan.draft.tag, None, route.receipts.as_ref()).await?;
+    let tags: Vec<_> = tables.iter().map(|(_, table, route)| (table.plan.draft.tag.as_str(), *route)).collect();
+    session.begin_for_all(&tags).await?;
+    if !may_wait {
+        session.refuse_to_wait().await?;
     }
     let mut pours: Vec<Vec<Pour>> = layers.iter().map(|_| Vec::new()).collect();
-    let (mut swaps, mut receipts_due) = (Vec::new(), Vec::new());
+    let (mut swaps, mut receipts_due, mut displaced) = (Vec::new(), Vec::new(), Vec::new());
     for &(layer, table, route) in &tables {
         let draft = &table.plan.draft;
-        session.begin(&draft.tag, None).await?;
+        match bundle::standing(session, draft, route).await? {
+            Some(Standing::Staged) => swaps.push((draft, route.loaded())),
+            Some(Standing::Displaced) => displaced.push(draft.tag.clone()),
+            Some(Standing::Published) | None => {}
+        }
         let Some(receipts) = route.receipts.as_ref().map(Receipts::new::<S>) else { continue };
         let ledger = receipts.read(session).await?;
         if ledger.has(POURED) {
@@ -58,6 +65,10 @@ pub async fn publish<S: Writes>(session: &mut S, layers: &[Vec<Delivery>]) -> Re
             });
         }
     }
+    if !displaced.is_empty() {
+        session.rollback().await?;
+        return Ok(Published::Displaced { tags: displaced });
+    }
     let mut warnings = Vec::new();
     pours.retain(|layer| !layer.is_empty());
     if !pours.is_empty() {
@@ -72,6 +83,8 @@ pub async fn publish<S: Writes>(session: &mut S, layers: &[Vec<Delivery>]) -> Re
     crash::point("publish-poured");
     warnings.extend(session.install(&swaps).await?);
     crash::point("publish-swapped");
+    let counted = routes.iter().filter(|route| route.has_counters());
+    session.look_ahead(&counted.map(|route| &route.target).collect::<Vec<_>>()).await?;
     for (_, table, route) in &tables {
         let label = &table.plan.spec().to_label;
         warnings.extend(

@@ -29,9 +29,9 @@ impl Receipts {
     }
 
     /// `durable` must be false only beside rows that a crash of the server empties too.
-    pub async fn create<S: Writes>(&self, session: &mut S, durable: bool) -> Result<()> {
+    pub fn creating<S: Writes>(&self, durable: bool) -> String {
         let columns = format!("id BIGINT PRIMARY KEY, epoch BIGINT NOT NULL, progress {} NOT NULL", S::TEXT);
-        session.execute(&S::create_own(&self.table, &columns, durable)).await.map(drop)
+        S::create_own(&self.table, &columns, durable)
     }
 
     pub async fn step<S: Session>(&self, session: &mut S, id: i64) -> Result<Option<String>> {

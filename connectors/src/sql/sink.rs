@@ -10,7 +10,7 @@ use tranche_common::kind::Kind;
 use tranche_common::plan::{Draft, TablePlan, TableSpec, Target, TargetColumn};
 use tranche_common::range::{Progress, RangeId};
 use tranche_common::schema::{Column, TableName};
-use tranche_common::sink::{Abilities, Attempt, Delivery, Hook, Mending, Published, Sealed, Sink, Writer};
+use tranche_common::sink::{Abilities, Attempt, Delivery, Filled, Hook, Mending, Published, Sealed, Sink, Writer};
 use tranche_common::source::{Source, SourceTable};
 use tranche_common::{Error, ErrorKind, Result, crash, digest};
 use tranche_proto::Mode;
@@ -20,7 +20,7 @@ use super::mend::mend;
 use super::pour::{self, Pour};
 use super::receipts::{FIRST_AFTER, FIRST_BEFORE, PREPARED, Receipts};
 use super::writer::SqlWriter;
-use super::{Existing, Intent, OWN_PREFIX, Pool, Route, Session, hooks, join, publish};
+use super::{Existing, Intent, OWN_PREFIX, Pool, Route, Session, bundle, hooks, join, publish};
 
 #[derive(Clone, Copy)]
 pub struct Load<'a> {
@@ -103,6 +103,26 @@ pub trait Writes: Session {
     /// Builds the keys and indexes that `create` left for after the load. Gives warnings.
     async fn index(&mut self, pool: &Pool<Self>, draft: &Draft, name: &TableName) -> Result<Vec<String>>;
 
+    /// That takes DDL that can be rolled back, and `stage_bundle`, `table_id` and `refuse_to_wait`.
+    fn can_bundle(_draft: &Draft) -> bool {
+        false
+    }
+
+    /// Creates, fills and indexes tables in one transaction. Gives their ids.
+    async fn stage_bundle(&mut self, _tables: &[(&Filled, Route)]) -> Result<Vec<String>> {
+        Err(Error::failed("this engine takes no bundles"))
+    }
+
+    /// An id that the table keeps when it is renamed. `None`: it is missing.
+    async fn table_id(&mut self, _name: &TableName) -> Result<Option<String>> {
+        Err(Error::failed("this engine takes no bundles"))
+    }
+
+    /// Has the open transaction fail where it would wait long for a lock.
+    async fn refuse_to_wait(&mut self) -> Result<()> {
+        Err(Error::failed("this engine takes no bundles"))
+    }
+
     /// Swaps created tables into their drafts' places. Gives warnings.
     async fn install(&mut self, tables: &[(&Draft, &TableName)]) -> Result<Vec<String>>;
 
@@ -115,6 +135,17 @@ pub trait Writes: Session {
     /// Starts a transaction, marked so that `evict` can find it. With no range it is a step's.
     /// Inside a transaction it only adds the mark.
     async fn begin(&mut self, tag: &str, range: Option<RangeId>) -> Result<()>;
+
+    /// Ends the earlier attempts on these tables, and starts a step's transaction for them all.
+    async fn begin_for_all(&mut self, tables: &[(&str, &Route)]) -> Result<()> {
+        for (tag, route) in tables {
+            self.evict(tag, None, route.receipts.as_ref()).await?;
+        }
+        for (tag, _) in tables {
+            self.begin(tag, None).await?;
+        }
+        Ok(())
+    }
 
     async fn commit(&mut self) -> Result<()>;
 
@@ -223,6 +254,17 @@ impl<S: Writes> Sink for SqlSink<S> {
         Ok(target)
     }
 
+    async fn design_all(&self, drafts: &[&Draft]) -> Result<Vec<Target>> {
+        let mut session = self.pool.get(Intent::Look).await?;
+        session.look_ahead(&drafts.iter().map(|draft| &draft.spec.to).collect::<Vec<_>>()).await?;
+        let mut targets = Vec::new();
+        for draft in drafts {
+            targets.push(design(&mut session, draft).await?);
+        }
+        self.pool.put(session);
+        Ok(targets)
+    }
+
     async fn prepare(&self, plan: &TablePlan, resumed: bool) -> Result<Target> {
         let (mut session, mut route) = self.take_over(plan).await?;
         let mut plan = plan.clone();
@@ -244,10 +286,10 @@ impl<S: Writes> Sink for SqlSink<S> {
             }
         }
         let receipts = route.receipts.as_ref().map(Receipts::new::<S>);
-        if let Some(receipts) = &receipts {
+        if let Some(receipts) = receipts.as_ref().filter(|_| !resumed) {
             session.make_room(&draft).await?;
-            receipts.create(&mut session, route.staging.is_none() || route.swaps).await?;
-            if !resumed && receipts.step(&mut session, PREPARED).await?.is_none() {
+            session.defer(&receipts.creating::<S>(route.staging.is_none() || route.swaps)).await?;
+            if receipts.step(&mut session, PREPARED).await?.is_none() {
                 let warnings = self.create_tables(&mut session, &plan, &route).await?;
                 plan.target.warnings.extend(warnings);
                 crash::point("prepare");
@@ -298,11 +340,26 @@ impl<S: Writes> Sink for SqlSink<S> {
 
     async fn publish(&self, layers: &[Vec<Delivery>]) -> Result<Published> {
         let mut session = self.pool.get(Intent::Write).await?;
-        let published = publish::publish(&mut session, layers).await?;
+        let published = publish::publish(&mut session, layers, true).await?;
         // The user's SQL may have changed the connection's settings.
         if layers.iter().flatten().all(|table| table.plan.spec().before().is_empty()) {
             self.pool.put(session);
         }
+        Ok(published)
+    }
+
+    async fn stage_bundle(&self, tables: &[Filled]) -> Result<Vec<Target>> {
+        let mut session = self.pool.get(Intent::Write).await?;
+        let targets = bundle::stage(&mut session, tables).await?;
+        self.pool.put(session);
+        Ok(targets)
+    }
+
+    async fn publish_bundle(&self, tables: &[Delivery]) -> Result<Published> {
+        let mut session = self.pool.get(Intent::Write).await?;
+        let published = publish::publish(&mut session, &[tables.to_vec()], false).await?;
+        crash::point("bundle-published");
+        self.pool.put(session);
         Ok(published)
     }
 
@@ -335,8 +392,12 @@ impl<S: Writes> Sink for SqlSink<S> {
             Hook::BeforeRun { run, statements } => (run, FIRST_BEFORE, statements),
             Hook::AfterRun { run, statements } => (run, FIRST_AFTER, statements),
             Hook::AfterTable(plan) => {
-                let (mut session, _) = self.take_over(plan).await?;
+                let (mut session, route) = self.take_over(plan).await?;
                 let receipts = Receipts::new::<S>(&own_table(&plan.draft, "receipts"));
+                // A resume can add an `after` to a table that was bundled.
+                if route.bundled.is_some() {
+                    session.execute(&receipts.creating::<S>(true)).await?;
+                }
                 return hooks::run_apart(
                     &mut session,
                     &receipts,
@@ -350,8 +411,8 @@ impl<S: Writes> Sink for SqlSink<S> {
         let mut session = self.pool.get(Intent::Write).await?;
         session.evict(&digest(run), None, None).await?;
         let receipts = Receipts::new::<S>(&self.run_receipts(&mut session, run).await?);
-        receipts
-            .create(&mut session, true)
+        session
+            .execute(&receipts.creating::<S>(true))
             .await
             .map_err(|error| error.context("`before` and `after` need a table for their receipts"))?;
         hooks::run_apart(&mut session, &receipts, &digest(run), first, statements).await
@@ -359,8 +420,9 @@ impl<S: Writes> Sink for SqlSink<S> {
 
     async fn clean_up(&self, table: &Delivery) -> Result<()> {
         let (mut session, route) = self.take_over(&table.plan).await?;
-        if route.receipts.is_some() {
-            for purpose in ["receipts", "rows", "new", "old"] {
+        if route.receipts.is_some() || route.bundled.is_some() {
+            let bundled = S::can_bundle(&table.plan.draft).then_some(bundle::PURPOSE);
+            for purpose in ["receipts", "rows", "new", "old"].into_iter().chain(bundled) {
                 session
                     .defer(&format!("DROP TABLE IF EXISTS {}", S::table(&own_table(&table.plan.draft, purpose))))
                     .await?;

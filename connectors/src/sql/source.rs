@@ -87,6 +87,11 @@ pub trait Reads: Session {
 
     async fn marks(&mut self, table: &SourceTable) -> Result<Vec<String>>;
 
+    /// A quicker way than its marks to tell that a table that has just been read is unaltered. False proves nothing.
+    async fn is_plainly_unaltered(&mut self, _table: &SourceTable) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Refuses a column whose order the server does not keep to.
     fn check_key(_column: &Column) -> Result<()> {
         Ok(())
@@ -224,6 +229,10 @@ impl<S: Reads> Source for SqlSource<S> {
         inspect(&self.pool, spec, in_snapshot).await
     }
 
+    async fn inspect_all(&self, specs: &[&TableSpec], in_snapshot: bool) -> Result<Vec<SourceTable>> {
+        inspect::inspect_all(&self.pool, specs, in_snapshot).await
+    }
+
     async fn narrow(&self, table: &mut SourceTable, spec: &TableSpec, watermark: Option<&Watermark>) -> Result<()> {
         let Some(keys) = &spec.settings.incremental else { return Ok(()) };
         let mut session = self.pool.get(Intent::Read).await?;
@@ -255,6 +264,10 @@ impl<S: Reads> Source for SqlSource<S> {
         Ok(Box::new(Held { snapshot: Snapshot { id, local }, seats }))
     }
 
+    async fn reserve(&self, snapshot: Option<&str>) -> Option<Box<dyn Send>> {
+        if snapshot.is_some_and(|id| id.starts_with(LOCAL)) { None } else { self.pool.reserve(Intent::Read).await }
+    }
+
     async fn read(&self, read: Read<'_>, out: &mut Batcher) -> Result<Ending> {
         if let Some(id) = read.snapshot.filter(|id| id.starts_with(LOCAL)) {
             return self.read_local(id, &read, out).await.map_err(as_change);
@@ -270,6 +283,14 @@ impl<S: Reads> Source for SqlSource<S> {
         let marks = inspect::marks(&mut session, table).await.map_err(as_change)?;
         self.pool.put(session);
         Ok(marks)
+    }
+
+    async fn is_unaltered(&self, table: &SourceTable) -> Result<bool> {
+        let mut session = self.pool.get(Intent::Read).await?;
+        let is_unaltered =
+            session.is_plainly_unaltered(table).await? || table.has_marks(&inspect::marks(&mut session, table).await?);
+        self.pool.put(session);
+        Ok(is_unaltered)
     }
 
     async fn left_behind(&self, table: &SourceTable) -> Result<Vec<String>> {

@@ -97,7 +97,7 @@ impl Planner<'_> {
             }
             steps.push(Step::Inspect { spec: Box::new(spec.clone()), in_snapshot, watermark });
         }
-        for (spec, answer) in specs.iter().zip(self.errands.all(steps).await) {
+        for (spec, answer) in specs.iter().zip(self.errands.in_bundles(steps).await) {
             let plan = outcome!(answer, Outcome::Inspected(source) => *source).and_then(|source| {
                 let mut draft = shape::draft(spec, &source, self.survey, &self.facts)?;
                 draft.tag = digest(&format!("{} {} {}", self.facts.run, self.incarnation, spec.to));
@@ -156,7 +156,7 @@ impl Planner<'_> {
     async fn design(&self, plans: &mut [Result<TablePlan>], chosen: impl Fn(&TablePlan) -> bool) -> Result<()> {
         let mut chosen: Vec<_> = plans.iter_mut().filter(|plan| plan.as_ref().is_ok_and(&chosen)).collect();
         let steps = chosen.iter().flat_map(|plan| plan.as_ref()).map(|plan| Step::Design(Box::new(plan.draft.clone())));
-        let answers = self.errands.all(steps.collect()).await;
+        let answers = self.errands.in_bundles(steps.collect()).await;
         for (slot, answer) in chosen.iter_mut().zip(answers) {
             let Ok(plan) = slot else { continue };
             match has_label(plan.spec(), outcome!(answer, Outcome::Targeted(target) => *target))? {

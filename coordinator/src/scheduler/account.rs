@@ -101,7 +101,7 @@ impl Run {
         for leased in self.leases.values() {
             *match leased.work {
                 Work::Hold => continue,
-                Work::Copy(..) => &mut copies,
+                Work::Copy(..) | Work::Bundle(_) => &mut copies,
                 Work::Split(..) => &mut source,
                 Work::Table(id) if self.tables[&id].record.phase == Phase::Recheck => &mut source,
                 Work::Table(id) if self.tables[&id].record.phase <= Phase::Copy => &mut sink,

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use tranche_common::Error;
 use tranche_common::job::ModeExt;
 
+use super::bundles::MOST_IN_A_BUNDLE;
 use super::run::{Run, Work};
 use super::table::Table;
 use crate::records::{Phase, TableId};
@@ -22,6 +23,10 @@ pub struct Groups {
     needs: Links,
     /// The layers of the publications that are under way, by their first table.
     pub under_way: BTreeMap<TableId, Vec<Vec<TableId>>>,
+    /// Those of them whose tables go together only because that is quicker.
+    pub unrelated: BTreeSet<TableId>,
+    /// The tables for which that has failed.
+    pub apart: BTreeSet<TableId>,
 }
 
 impl Groups {
@@ -78,13 +83,14 @@ impl Run {
         if self.groups.members.is_empty() {
             self.groups.find(&self.tables);
         }
-        let (mut due, mut held_back) = (Vec::new(), Vec::new());
+        let (mut due, mut held_back, mut small) = (Vec::new(), Vec::new(), Vec::new());
+        let under_way: BTreeSet<_> = self.groups.under_way.values().flatten().flatten().collect();
         let sealed = self.tables.iter().filter(|(_, table)| table.record.phase == Phase::Sealed);
         let places: BTreeSet<_> = sealed.map(|(id, _)| self.groups.places[id]).collect();
         for group in places.into_iter().map(|place| &self.groups.members[place]) {
             let tables = || group.iter().map(|id| (*id, &self.tables[id]));
             let is_behind = tables().any(|(_, table)| table.record.phase < Phase::Sealed && !table.is_failed());
-            if is_behind || group.iter().any(|id| self.groups.under_way.contains_key(id)) {
+            if is_behind || group.iter().any(|id| under_way.contains(id)) {
                 continue;
             }
             let sealed = tables().filter(|(_, table)| table.record.phase == Phase::Sealed && !table.is_failed());
@@ -93,9 +99,16 @@ impl Run {
             let waiting = sealed.iter().find_map(|id| Some((*id, *self.groups.needs[id].iter().find(is_missing)?)));
             match waiting {
                 Some(waiting) => held_back.push(waiting),
-                None if !sealed.is_empty() => due.push(self.groups.layers(sealed)),
-                None => {}
+                None if sealed.is_empty() => {}
+                None if matches!(group[..], [id] if self.tables[&id].record.bundled && !self.groups.apart.contains(&id)) => {
+                    small.extend(sealed)
+                }
+                None => due.push(self.groups.layers(sealed)),
             }
+        }
+        for bundle in small.chunks(MOST_IN_A_BUNDLE) {
+            self.groups.unrelated.insert(bundle[0]);
+            due.push(vec![bundle.to_vec()]);
         }
         for (id, missing) in held_back {
             let missing = &self.tables[&missing].record.spec.to_label;

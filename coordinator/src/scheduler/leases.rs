@@ -7,6 +7,7 @@ use tranche_common::{Error, ErrorKind, Result};
 use tranche_proto::{Job, JoinRequest, Lease};
 
 use super::room::{Booking, Need, Room, Want, Worker};
+use super::run::Work;
 use super::{Errand, Holder, LEASE_MILLIS, Order, Run, Scheduler};
 use crate::records::Millis;
 
@@ -189,6 +190,11 @@ impl Scheduler {
                 runs.remove(index);
                 continue;
             };
+            // A bundle is read and written by one worker, which drops the connection of a table that proves large.
+            if matches!(work, Work::Bundle(_)) && (seat.reader.is_some() || run.snapshots.is_local()) {
+                run.unbundle(work);
+                continue;
+            }
             room.occupy(&seat, &run.needs);
             let [reader, writer] =
                 [seat.reader.as_ref().unwrap_or(&seat.worker), &seat.worker].map(|id| &self.workers[id]);

@@ -1,6 +1,7 @@
 //! The pure state machine: events and the time go in, records to store and orders for workers come out.
 
 mod account;
+mod bundles;
 mod checking;
 mod climb;
 mod groups;
@@ -20,6 +21,7 @@ mod view;
 use std::collections::BTreeMap;
 
 pub use account::Account;
+pub use bundles::bundle_size;
 pub use checking::Check;
 use pace::Pace;
 pub use retry::Policy;

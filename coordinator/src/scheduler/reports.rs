@@ -10,6 +10,7 @@ use tranche_common::source::Access;
 use tranche_common::task::{Outcome, Report};
 use tranche_common::{Error, ErrorKind, Result, digest};
 
+use super::bundles::MOST_IN_A_BUNDLE;
 use super::retry::Policy;
 use super::run::{Leased, Run, Work};
 use super::table::{Sizes, Table, first_ranges, pieces};
@@ -53,7 +54,9 @@ impl Run {
             }
             (Report::Failed(error), _) => {
                 self.release(epoch);
-                self.failed(work, snapshot, error, now);
+                if !self.unbundle(work) {
+                    self.failed(work, snapshot, error, now);
+                }
             }
             _ => {}
         }
@@ -72,6 +75,9 @@ impl Run {
         self.revoked.extend(holder.seat.workers().map(|worker| (worker.clone(), epoch)));
         if work == Work::Hold && self.snapshot_number() != 0 {
             return self.lose_snapshot();
+        }
+        if self.unbundle(work) {
+            return;
         }
         self.requeue(
             work,
@@ -119,6 +125,7 @@ impl Run {
         match work {
             Work::Hold => self.cannot_hold(error, now),
             Work::Run => self.fail_run(error, now),
+            Work::Bundle(_) => _ = self.unbundle(work),
             Work::Publish(first) => {
                 for id in self.groups.under_way.remove(&first).into_iter().flatten().flatten() {
                     // Refused rows roll the publication back. After any other fault it may have gone through.
@@ -210,6 +217,7 @@ impl Run {
                     self.changes.extend(parts);
                 }
             },
+            (Work::Bundle(first), Outcome::Bundled(tables)) => self.bundled(first, tables),
             (Work::Publish(first), Outcome::Published(published)) => self.published(first, published)?,
             (_, outcome) => return Err(Error::failed(format!("a worker answered {work:?} with {outcome:?}"))),
         }
@@ -248,7 +256,7 @@ impl Run {
 
     fn rechecked(&mut self, id: TableId, marks: &[String], fingerprint: Option<u64>) -> Result<()> {
         let table = self.table(id)?;
-        if !table.plan.source.marks.iter().all(|mark| marks.contains(mark)) {
+        if !table.plan.source.has_marks(marks) {
             return Err(Error::changed("it was altered or emptied during the run"));
         }
         let copied = table.ranges.values().fold(0, |sum, range| range.progress.fingerprint.wrapping_add(sum));
@@ -264,11 +272,14 @@ impl Run {
         let table = self.table(id)?;
         let mut plan = TablePlan::clone(&table.plan);
         plan.draft.tag = digest(&plan.draft.tag);
-        if table.record.recopies > MOST_PARALLEL_RECOPIES || !uses_snapshot {
+        let has_moved = !table.record.bundled;
+        if has_moved && (table.record.recopies > MOST_PARALLEL_RECOPIES || !uses_snapshot) {
             plan.source.access = Access::default();
         }
         table.reset();
-        table.record.warnings.push("it has no key and changed while it was read, so it was copied again".into());
+        if has_moved {
+            table.record.warnings.push("it has no key and changed while it was read, so it was copied again".into());
+        }
         let mut changes = table.set_plan(plan);
         self.changes.append(&mut changes);
         self.enter_phase(id, Phase::Design);
@@ -309,13 +320,25 @@ impl Run {
 
     fn published(&mut self, first: TableId, published: Published) -> Result<()> {
         let tables = self.groups.under_way.remove(&first).unwrap_or_default().concat();
+        self.groups.unrelated.remove(&first);
+        self.stirred = true;
         let Published::Done { warnings } = published else {
             for id in tables {
-                self.reopen(id).unwrap_or_else(|error| self.fail_table(id, error));
+                match (&published, &self.tables[&id]) {
+                    (Published::Displaced { tags }, table) if tags.contains(&table.plan.draft.tag) => {
+                        self.table(id)?.record.publishing = false;
+                        self.enter_phase(id, Phase::Discard);
+                    }
+                    (Published::Lost, table) if !table.record.bundled => {
+                        self.reopen(id).unwrap_or_else(|error| self.fail_table(id, error))
+                    }
+                    _ => {}
+                }
             }
             return Ok(());
         };
         self.table(first)?.record.group_warnings.extend(warnings);
+        let mut parts = Vec::new();
         for id in tables {
             let Some(table) = self.tables.get_mut(&id) else { continue };
             let (spec, delta) = (table.plan.spec(), table.plan.source.delta.as_ref());
@@ -323,10 +346,18 @@ impl Run {
                 delta.map(|delta| watermarks::save(&self.job, spec, delta.next.clone())).unwrap_or_default();
             let watermark = change.pop();
             self.changes.extend(change.into_iter().map(|page| vec![page]));
-            table.record.phase = if spec.entry.after.is_empty() { Phase::CleanUp } else { Phase::After };
+            table.record.phase = match spec.entry.after.is_empty() {
+                true if table.record.bundled => Phase::Done,
+                true => Phase::CleanUp,
+                false => Phase::After,
+            };
+            if table.record.phase == Phase::Done {
+                parts.extend(table.delete_parts().concat());
+            }
             self.changes.push(watermark.into_iter().chain([table.save()]).collect());
             self.queue_table(id);
         }
+        self.changes.extend(parts.chunks(MOST_IN_A_BUNDLE).map(<[_]>::to_vec));
         Ok(())
     }
 }

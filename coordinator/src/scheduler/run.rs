@@ -27,6 +27,8 @@ pub enum Work {
     Run,
     /// Publishes this table and those that go with it.
     Publish(TableId),
+    /// Stages this small table and those that are bundled with it.
+    Bundle(TableId),
     Table(TableId),
     Split(TableId, RangeId),
     Copy(TableId, RangeId),
@@ -36,7 +38,11 @@ impl Work {
     pub fn table(self) -> Option<TableId> {
         match self {
             Self::Hold | Self::Run => None,
-            Self::Publish(table) | Self::Table(table) | Self::Split(table, _) | Self::Copy(table, _) => Some(table),
+            Self::Publish(table)
+            | Self::Bundle(table)
+            | Self::Table(table)
+            | Self::Split(table, _)
+            | Self::Copy(table, _) => Some(table),
         }
     }
 }
@@ -77,6 +83,8 @@ pub struct Run {
     pub(super) faults: BTreeMap<Work, Faults>,
     pub(super) snapshots: Snapshots,
     pub(super) groups: Groups,
+    /// The bundles that are queued or leased, by their first table.
+    pub(super) bundles: BTreeMap<TableId, Vec<TableId>>,
     pub(super) pace: Pace,
     climb: Climb,
     pub(super) accounted_at: Option<Millis>,
@@ -108,6 +116,7 @@ impl Run {
             faults: BTreeMap::new(),
             snapshots: Snapshots::default(),
             groups: Groups::default(),
+            bundles: BTreeMap::new(),
             pace: Pace::default(),
             climb: Climb::default(),
             accounted_at: None,
@@ -170,9 +179,7 @@ impl Run {
         }
         match stage {
             _ if !has_work => self.leave_stage(now),
-            Stage::Tables => {
-                self.tables.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.queue_table(id))
-            }
+            Stage::Tables => self.queue_tables(),
             Stage::Discard => self.stop(State::Paused, now),
             _ => self.queue(Work::Run),
         }
@@ -202,7 +209,7 @@ impl Run {
 
     fn place_in_queue(&self, work: Work) -> (std::cmp::Reverse<u64>, Option<TableId>, Work) {
         let source = work.table().and_then(|id| self.tables.get(&id)).map(|table| &table.plan.source);
-        let bytes = source.map_or(u64::MAX, |source| source.rows.saturating_mul(source.row_bytes));
+        let bytes = source.map_or(u64::MAX, |source| source.bytes());
         (std::cmp::Reverse(bytes), work.table(), work)
     }
 

@@ -23,6 +23,10 @@ impl Snapshots {
         self.wanted && self.held.is_none()
     }
 
+    pub fn is_local(&self) -> bool {
+        self.held.as_ref().is_some_and(|(snapshot, _)| snapshot.local)
+    }
+
     pub fn id(&self) -> Option<String> {
         self.held.as_ref().map(|(snapshot, _)| snapshot.id.clone())
     }

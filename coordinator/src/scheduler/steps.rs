@@ -25,6 +25,7 @@ impl Run {
             Work::Split(..) => [Some(1), None],
             Work::Table(id) if self.tables[&id].record.phase == Phase::Recheck => [Some(1), None],
             Work::Copy(..) => [Some(reader.is_none().into()), Some(1)],
+            Work::Bundle(_) => [Some(1), Some(1)],
             Work::Run | Work::Publish(_) | Work::Table(_) => [None, Some(1)],
         };
         let booking = if work == Work::Hold { Booking::Snapshot } else { Booking::Slot };
@@ -63,15 +64,19 @@ impl Run {
             }
             Work::Run => self.run_step(),
             Work::Table(id) => self.table_step(id),
+            Work::Bundle(first) => self.bundle_step(first),
             Work::Publish(first) => {
                 let layers = self.groups.under_way[&first].clone();
                 layers
                     .iter()
                     .flatten()
                     .for_each(|id| self.note(*id, |record| !std::mem::replace(&mut record.publishing, true)));
-                Step::Publish(
-                    layers.iter().map(|layer| layer.iter().map(|id| self.tables[id].delivery()).collect()).collect(),
-                )
+                let layers =
+                    layers.iter().map(|layer| layer.iter().map(|id| self.tables[id].delivery()).collect::<Vec<_>>());
+                match self.groups.unrelated.contains(&first) {
+                    true => Step::PublishBundle(layers.flatten().collect()),
+                    false => Step::Publish(layers.collect()),
+                }
             }
             Work::Split(id, range) => {
                 let table = &self.tables[&id];
@@ -123,12 +128,16 @@ impl Run {
         }
     }
 
-    fn copy_step(&mut self, id: TableId, range: RangeId) -> Step {
+    pub(super) fn note_reading(&mut self, id: TableId) {
         let snapshot = self.snapshot_number();
         self.note(id, |record| {
             let shared = if record.read_under.is_none_or(|earlier| earlier == snapshot) { snapshot } else { 0 };
             record.read_under.replace(shared) != Some(shared)
         });
+    }
+
+    fn copy_step(&mut self, id: TableId, range: RangeId) -> Step {
+        self.note_reading(id);
         let table = &self.tables[&id];
         let (plan, stored) = (table.brief.clone(), &table.ranges[&range]);
         let sizes = Sizes::of(&plan, self.job.foreseen_slots());

@@ -47,7 +47,7 @@ fn plan(name: &str, estimate: u64) -> TablePlan {
     TablePlan {
         source: SourceTable { rows: estimate, row_bytes: 8, access, ..SourceTable::default() },
         draft: Draft { tag: name.into(), spec, ..Draft::default() },
-        target: Target { batch_rows: 3, ..Target::default() },
+        target: Target { batch_rows: 3, can_bundle: true, ..Target::default() },
     }
 }
 
@@ -57,13 +57,14 @@ impl Simulation {
         let mut world = World::new(random.bool());
         let job = Job { parallel_copies: Some(SLOTS), ..Job::default() };
         let mut run = Run::new(RunRecord { id: RUN.into(), job, uses_snapshot: random.bool(), ..RunRecord::default() });
-        for id in 0..3 {
-            let name = format!("t{id}");
-            world.add_table(&name, random.i64(0..120));
+        // Now and then there are enough small tables for bundles.
+        for id in 0..if seed % 4 == 3 { 30 } else { 3 } {
+            let (name, (most_rows, highest_estimate)) = (format!("t{id}"), if id < 3 { (120, 60) } else { (8, 4) });
+            world.add_table(&name, random.i64(0..most_rows));
             let record = TableRecord { phase: Phase::Prepare, ..TableRecord::default() };
             let mut table = Table::new(keys::table(RUN, id), record);
             // The estimate has nothing to do with the rows, so ranges are handed back.
-            run.changes.extend(table.set_plan(plan(&name, random.u64(0..60))));
+            run.changes.extend(table.set_plan(plan(&name, random.u64(0..highest_estimate))));
             run.changes.push(vec![table.save()]);
             run.tables.insert(id, table);
         }
@@ -228,7 +229,7 @@ fn every_row_arrives_once_whatever_fails() {
 #[test]
 fn a_seed_replays_the_same_events() {
     let trace = Simulation::new(7).play();
-    assert!(trace.iter().any(|event| event.starts_with("crash")));
+    assert!(["crash", "Bundled"].iter().all(|word| trace.iter().any(|event| event.contains(word))));
     assert_eq!(trace, Simulation::new(7).play());
     assert_ne!(trace, Simulation::new(8).play());
 }

@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use tranche_common::Error;
+use tranche_common::plan::Target;
 use tranche_common::range::{Bounds, Cut, Ending, Key, KeyPart, PendingFile, Progress, RangeId};
 use tranche_common::sink::{Delivery, Published, Sealed};
 use tranche_common::source::Snapshot;
 use tranche_common::task::{CopyRange, Outcome, Report, Step};
 use tranche_proto::Lease;
+
+const BUNDLED: &str = "bundled";
 
 #[derive(Default)]
 struct Table {
@@ -17,6 +20,7 @@ struct Table {
     /// Gone once the table is cleaned up.
     receipts: Option<BTreeMap<RangeId, (u64, Progress)>>,
     staged: Vec<i64>,
+    bundled: Option<Vec<i64>>,
     files: BTreeMap<String, Vec<i64>>,
     published: Option<Vec<i64>>,
 }
@@ -77,6 +81,9 @@ impl Table {
     }
 
     fn publish(&mut self, delivery: &Delivery) {
+        if delivery.plan.target.detail == BUNDLED {
+            self.published.get_or_insert(self.bundled.clone().unwrap());
+        }
         let files = delivery.ranges.iter().flat_map(|(_, progress)| &progress.files);
         let rows = files.flat_map(|file| &self.files[&file.name]).chain(&self.staged);
         self.published.get_or_insert_with(|| rows.copied().collect());
@@ -122,6 +129,18 @@ impl World {
             Step::Seal(_) => Outcome::Sealed(Sealed::default()),
             Step::Publish(layers) => {
                 layers.iter().flatten().for_each(|delivery| self.table(&delivery.plan.draft.tag).publish(delivery));
+                Outcome::Published(Published::Done { warnings: Vec::new() })
+            }
+            Step::Bundle { plans, .. } => {
+                let staged = plans.iter().map(|plan| {
+                    let table = Some(self.table(&plan.draft.tag)).filter(|table| table.rows < 7)?;
+                    assert!(table.bundled.replace((0..table.rows).collect()).is_none(), "bundled twice");
+                    Some((Target { detail: BUNDLED.into(), ..plan.target.clone() }, table.rows as u64))
+                });
+                Outcome::Bundled(staged.collect())
+            }
+            Step::PublishBundle(tables) => {
+                tables.iter().for_each(|delivery| self.table(&delivery.plan.draft.tag).publish(delivery));
                 Outcome::Published(Published::Done { warnings: Vec::new() })
             }
             Step::CleanUp(delivery) => {
