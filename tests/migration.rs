@@ -122,6 +122,32 @@ fn inheriting_tables_keep_their_own_rows() {
     assert_eq!(rig.sink.table("p"), ["1", "2", "9"]);
 }
 
+on!(a_merge_fills_each_kind_of_table_alike: Postgres15, Postgres18);
+fn a_merge_fills_each_kind_of_table_alike(server: Server) {
+    let rig = Rig::new(Server::Sqlite, server);
+    for table in ["plain", "counted", "keys_only", "parted", "parent"] {
+        rig.source.sql(&format!(
+            "CREATE TABLE {table} (id int NOT NULL PRIMARY KEY, s text); INSERT INTO {table} VALUES (1, 'new'), (2, 'new')"
+        ));
+    }
+    rig.sink.sql(
+        "CREATE TABLE plain (id int, s text); INSERT INTO plain VALUES (1, 'old'), (1, 'older'), (3, 'old'); \
+         CREATE TABLE counted (id int GENERATED ALWAYS AS IDENTITY, s text); INSERT INTO counted (s) VALUES ('old'); \
+         CREATE TABLE keys_only (id int, s text); INSERT INTO keys_only VALUES (1, 'new'), (2, 'old'); \
+         CREATE TABLE parted (id int, s text) PARTITION BY HASH (id); \
+         CREATE TABLE part PARTITION OF parted FOR VALUES WITH (MODULUS 1, REMAINDER 0); \
+         INSERT INTO parted VALUES (1, 'old'); \
+         CREATE TABLE parent (id int, s text); CREATE TABLE heir () INHERITS (parent); \
+         INSERT INTO parent VALUES (1, 'old'); INSERT INTO heir VALUES (2, 'old')",
+    );
+    let by_id = ["plain", "counted", "parted", "parent"].map(|table| format!("{{from: {table}, mergeKeys: id}}"));
+    let job = format!("mode: merge, tables: [{{from: keys_only, mergeKeys: [id, s]}}, {}]", by_id.join(", "));
+    rig.job(&job).run().succeeded();
+    assert_eq!(rig.sink.table("plain"), ["1|new", "1|new", "2|new", "3|old"]);
+    ["counted", "parted"].iter().for_each(|table| assert_eq!(rig.sink.table(table), ["1|new", "2|new"]));
+    ["keys_only", "parent"].iter().for_each(|table| assert_eq!(rig.sink.table(table), ["1|new", "2|new", "2|old"]));
+}
+
 #[test]
 fn a_sqlite_files_own_schema_runs_no_sql_in_the_sink() {
     let rig = Rig::new(Server::Sqlite, Server::Sqlite);

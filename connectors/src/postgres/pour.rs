@@ -1,6 +1,7 @@
 //! Moves staged rows into existing tables.
 
 use tranche_common::Result;
+use tranche_common::schema::TableName;
 
 use super::Postgres;
 use super::catalog::Reference;
@@ -59,6 +60,12 @@ impl Postgres {
             let keys = pour.route.names().filter(|name| pour.route.merge_keys.contains(name));
             self.execute(&format!("ANALYZE {} ({})", Self::table(pour.staging), Self::list(keys))).await?;
         }
+        if let [pour] = layer
+            && !pour.route.merge_keys.is_empty()
+            && self.takes_merge(&pour.route.target).await?
+        {
+            return self.execute(&merge(pour)).await.map(drop).map_err(refused);
+        }
         let steps = join(layer.iter().enumerate(), ", ", |(index, pour)| {
             let update =
                 pour.update::<Self>().map(|update| format!("updated{index} AS ({update}), ")).unwrap_or_default();
@@ -78,4 +85,30 @@ impl Postgres {
         }
         Ok(())
     }
+
+    /// `MERGE` refuses rules, views and foreign tables, and treats hidden rows and inheritance in ways of its own.
+    async fn takes_merge(&mut self, target: &TableName) -> Result<bool> {
+        let is_plain = format!(
+            "SELECT 1 FROM pg_class WHERE oid = {}::regclass AND relkind = 'r' \
+             AND NOT (relhasrules OR relhassubclass OR relrowsecurity)",
+            Self::literal(&Self::table(target))
+        );
+        Ok(self.version() >= 15 && self.value(&is_plain, &[]).await?.is_some())
+    }
+}
+
+/// It joins the two tables once, where an update and an insert join them twice.
+fn merge(pour: &Pour) -> String {
+    let Pour { route, staging, .. } = pour;
+    let update =
+        pour.assignments::<Postgres>().map(|assignments| format!("WHEN MATCHED THEN UPDATE SET {assignments}"));
+    format!(
+        "MERGE INTO {} AS t USING {} AS s ON {} {} WHEN NOT MATCHED THEN INSERT ({}) OVERRIDING SYSTEM VALUE VALUES ({})",
+        Postgres::table(&route.target),
+        Postgres::table(staging),
+        route.keys_match::<Postgres>(),
+        update.unwrap_or_default(),
+        Postgres::list(route.names()),
+        join(route.names(), ", ", |name| format!("s.{}", Postgres::quote(name))),
+    )
 }

@@ -32,15 +32,17 @@ impl Pour<'_> {
         self.route.names().filter(|name| !keys.is_empty() && !keys.contains(name)).collect()
     }
 
+    /// What a merge sets in a matching row, if anything.
+    pub fn assignments<S: Writes>(&self) -> Option<String> {
+        let assignments = join(self.changed(), ", ", |name| format!("{0} = s.{0}", S::quote(name)));
+        (!assignments.is_empty()).then_some(assignments)
+    }
+
     /// A merge's update, in the `UPDATE ... FROM` form.
     pub fn update<S: Writes>(&self) -> Option<String> {
-        let assignments = join(self.changed(), ", ", |name| format!("{0} = s.{0}", S::quote(name)));
         let (target, staging) = (self.route.target_alone::<S>(), S::table(self.staging));
-        let update = format!(
-            "UPDATE {target} AS t SET {assignments} FROM {staging} AS s WHERE {}",
-            self.route.keys_match::<S>()
-        );
-        (!assignments.is_empty()).then_some(update)
+        let (assignments, matches) = (self.assignments::<S>()?, self.route.keys_match::<S>());
+        Some(format!("UPDATE {target} AS t SET {assignments} FROM {staging} AS s WHERE {matches}"))
     }
 
     pub fn insert<S: Writes>(&self, overriding: &str) -> String {
