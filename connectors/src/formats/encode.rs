@@ -8,7 +8,6 @@ use arrow_avro::compression::CompressionCodec as Avro;
 use arrow_avro::writer::format::AvroOcfFormat;
 use arrow_avro::writer::{AvroWriter, WriterBuilder};
 use arrow_schema::{DataType, Schema, SchemaRef};
-use parquet::arrow::ArrowWriter;
 use tranche_common::batch::Cells;
 use tranche_common::kind::Kind;
 use tranche_common::plan::TargetColumn;
@@ -19,6 +18,7 @@ use tranche_proto::{Compression, Format, WriteAs};
 use super::columns::cast;
 use super::nested::{Member, write_object};
 use super::packing::{self, Packer};
+use super::parquet;
 use crate::storage::Upload;
 
 type Written<T> = Result<T, Box<dyn Fault>>;
@@ -114,7 +114,7 @@ fn write_field(value: &Value, out: &mut Vec<u8>) {
 }
 
 enum Writer {
-    Parquet(Box<ArrowWriter<Packer>>),
+    Parquet(Box<parquet::Writer<Packer>>),
     Avro(Box<AvroWriter<Packer>>),
     Csv(Packer),
     Jsonl(Packer, Vec<TargetColumn>),
@@ -168,7 +168,7 @@ impl Encoder {
                         .into(),
                 )
             }
-            _ => Writer::Parquet(super::parquet::writer(out, schema.clone(), style.compression, sample)?.into()),
+            _ => Writer::Parquet(parquet::Writer::new(out, schema.clone(), style.compression, sample)?.into()),
         };
         Ok(Self { writer, schema, rows: 0, plain_bytes: 0 })
     }
@@ -206,7 +206,7 @@ impl Encoder {
     /// About the file's size so far, and how much of that is held in memory.
     pub fn bytes(&self) -> (usize, usize) {
         match &self.writer {
-            Writer::Parquet(writer) => (writer.bytes_written() + writer.in_progress_size(), writer.memory_size()),
+            Writer::Parquet(writer) => writer.bytes(),
             _ => (self.plain_bytes, 0),
         }
     }
@@ -214,7 +214,7 @@ impl Encoder {
     /// Gives the stored file's size.
     pub fn finish(self) -> Written<u64> {
         let out = match self.writer {
-            Writer::Parquet(writer) => writer.into_inner()?,
+            Writer::Parquet(writer) => writer.finish()?,
             Writer::Avro(mut writer) => writer.finish().map(|()| writer.into_inner())?,
             Writer::Csv(out) | Writer::Jsonl(out, _) => out,
         };

@@ -1,0 +1,14 @@
+//! Parquet. The `parquet` crate reads it, and writes all but the pages of flat whole numbers and text. Those are most
+//! of a table, and encoding them took the crate as long as all the rest of an export.
+
+mod chunk;
+mod dictionary;
+mod read;
+mod runs;
+mod values;
+mod write;
+
+pub use read::{footer, footer_of, reader, span};
+pub use write::Writer;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;

@@ -1,0 +1,156 @@
+//! Writes rows as row groups.
+
+use std::collections::HashSet;
+use std::io::Write;
+
+use arrow_array::{Array, RecordBatch};
+use arrow_schema::SchemaRef;
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::{ArrowColumnWriter, ArrowRowGroupWriterFactory, ArrowWriterOptions, compute_leaves};
+use parquet::basic::{Compression as Codec, GzipLevel, ZstdLevel};
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::writer::SerializedFileWriter;
+use tranche_common::batch::Cells;
+use tranche_proto::Compression;
+
+use super::Result;
+use super::chunk::Chunk;
+
+/// A row group is held in memory until it is full, so these bound the memory of one copy.
+const GROUP_ROWS: usize = 128 << 10;
+const GROUP_BYTES: usize = 24 << 20;
+const DICTIONARY_SAMPLE: usize = 1024;
+
+/// Who encodes one column of a row group.
+enum Column {
+    Own(Box<Chunk>),
+    /// One writer for each of its leaves.
+    Library(Vec<ArrowColumnWriter>),
+}
+
+pub struct Writer<W: Write + Send> {
+    file: SerializedFileWriter<W>,
+    factory: ArrowRowGroupWriterFactory,
+    schema: SchemaRef,
+    /// Empty between two row groups.
+    group: Vec<Column>,
+    group_rows: usize,
+}
+
+impl<W: Write + Send> Writer<W> {
+    /// `sample` shows which columns repeat their values.
+    pub fn new(out: W, schema: SchemaRef, compression: Compression, sample: Option<&RecordBatch>) -> Result<Self> {
+        let mut properties = WriterProperties::builder()
+            .set_created_by(concat!("tranche version ", env!("CARGO_PKG_VERSION")).into())
+            .set_statistics_enabled(EnabledStatistics::Chunk)
+            .set_compression(match compression {
+                Compression::Snappy => Codec::SNAPPY,
+                Compression::Zstd => Codec::ZSTD(ZstdLevel::default()),
+                Compression::Gzip => Codec::GZIP(GzipLevel::default()),
+                Compression::Lz4 => Codec::LZ4_RAW,
+                _ => Codec::UNCOMPRESSED,
+            });
+        for (field, values) in schema.fields().iter().zip(sample.iter().flat_map(|sample| sample.columns())) {
+            if !repeats(values)? {
+                properties = properties.set_column_dictionary_enabled(vec![field.name().clone()].into(), false);
+            }
+        }
+        // Parquet's own types say it all, and older readers stumble over Arrow's newer ones.
+        let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
+        let (file, factory) =
+            ArrowWriter::try_new_with_options(out, schema.clone(), options)?.into_serialized_writer()?;
+        Ok(Self { file, factory, schema, group: Vec::new(), group_rows: 0 })
+    }
+
+    fn begin_group(&mut self) -> Result<()> {
+        let writers = self.factory.create_column_writers(self.file.flushed_row_groups().len())?;
+        let (layout, mut writers) = (self.file.schema_descr(), writers.into_iter().enumerate().peekable());
+        for (index, field) in self.schema.fields().iter().enumerate() {
+            let own = writers
+                .peek()
+                .and_then(|(leaf, _)| Chunk::new(field.data_type(), layout.column(*leaf), self.file.properties()));
+            let leaves = std::iter::from_fn(|| writers.next_if(|(leaf, _)| layout.get_column_root_idx(*leaf) == index));
+            let leaves = leaves.map(|(_, writer)| writer).collect();
+            self.group.push(own.map_or(Column::Library(leaves), |chunk| Column::Own(chunk.into())));
+        }
+        Ok(())
+    }
+
+    pub fn write(&mut self, rows: &RecordBatch) -> Result<()> {
+        let mut done = 0;
+        while done < rows.num_rows() {
+            if self.group.is_empty() {
+                self.begin_group()?;
+            }
+            let part = rows.slice(done, (rows.num_rows() - done).min(GROUP_ROWS - self.group_rows));
+            for ((column, field), array) in self.group.iter_mut().zip(self.schema.fields()).zip(part.columns()) {
+                match column {
+                    Column::Own(chunk) => chunk.write(array)?,
+                    Column::Library(writers) => (writers.iter_mut().zip(compute_leaves(field, array)?))
+                        .try_for_each(|(writer, leaf)| writer.write(&leaf))?,
+                }
+            }
+            (done, self.group_rows) = (done + part.num_rows(), self.group_rows + part.num_rows());
+            if self.group_rows == GROUP_ROWS || self.group_bytes() >= GROUP_BYTES {
+                self.end_group()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn end_group(&mut self) -> Result<()> {
+        let mut group = self.file.next_row_group()?;
+        for column in self.group.drain(..) {
+            match column {
+                Column::Own(chunk) => {
+                    let (pages, description) = chunk.close()?;
+                    group.append_column(&pages, description)?;
+                }
+                Column::Library(writers) => {
+                    writers.into_iter().try_for_each(|writer| writer.close()?.append_to_row_group(&mut group))?;
+                }
+            }
+        }
+        self.group_rows = 0;
+        Ok(group.close().map(drop)?)
+    }
+
+    fn sum(&self, own: fn(&Chunk) -> usize, library: fn(&ArrowColumnWriter) -> usize) -> usize {
+        let of_column = |column: &Column| match column {
+            Column::Own(chunk) => own(chunk),
+            Column::Library(writers) => writers.iter().map(library).sum(),
+        };
+        self.group.iter().map(of_column).sum()
+    }
+
+    fn group_bytes(&self) -> usize {
+        self.sum(Chunk::held_bytes, ArrowColumnWriter::get_estimated_total_bytes)
+    }
+
+    /// About the file's size so far, and how much of that is held in memory.
+    pub fn bytes(&self) -> (usize, usize) {
+        (self.file.bytes_written() + self.group_bytes(), self.sum(Chunk::held_bytes, ArrowColumnWriter::memory_size))
+    }
+
+    pub fn finish(mut self) -> Result<W> {
+        if !self.group.is_empty() {
+            self.end_group()?;
+        }
+        Ok(self.file.into_inner()?)
+    }
+}
+
+/// A dictionary of mostly distinct values costs time and saves no room.
+fn repeats(values: &dyn Array) -> Result<bool> {
+    if values.data_type().is_nested() {
+        return Ok(true);
+    }
+    // NULLs are stored apart, with or without one.
+    let rows: Vec<_> = (0..values.len()).filter(|row| values.is_valid(*row)).take(DICTIONARY_SAMPLE).collect();
+    let cells = Cells::new(values)?;
+    let distinct: HashSet<_> = rows.iter().map(|row| xxhash_rust::xxh3::xxh3_64(&cells.get(*row).to_bytes())).collect();
+    Ok(rows.is_empty() || distinct.len() * 10 < rows.len() * 9)
+}
+
+#[cfg(test)]
+mod tests;
