@@ -33,6 +33,44 @@ enum Data {
     Lists { ends: Vec<i32>, items: Box<Builder> },
 }
 
+impl Data {
+    #[inline(always)]
+    fn push_common(&mut self, value: &Value) -> bool {
+        match (value, self) {
+            (&Value::Int(number), Data::Integers { values, least, most }) if (*least..=*most).contains(&number) => {
+                values.push(number);
+            }
+            (&Value::Decimal(digits, found), Data::Decimals { values, scale, bound })
+                if found == *scale && digits.unsigned_abs() < *bound =>
+            {
+                values.push(digits);
+            }
+            (Value::Text(text), Data::Text { strings, most }) if text.len() <= *most => strings.push(text),
+            (Value::Bytes(bytes), Data::Native(strings)) => strings.push(bytes),
+            (&Value::Date(days), Data::Dates(values)) => values.push(days),
+            (&Value::Double(number), Data::Doubles(values)) => values.push(number),
+            (&(Value::Timestamp(micros) | Value::Instant(micros)), Data::Moments { values, step })
+                if *step == 1 || micros % *step == 0 =>
+            {
+                values.push(micros);
+            }
+            _ => return false,
+        }
+        true
+    }
+}
+
+/// An array in the middle of [`Builder::push_run`].
+pub struct Run<'a>(&'a mut Data);
+
+impl Run<'_> {
+    /// As [`Builder::push_common`], for a value that owns nothing.
+    #[inline(always)]
+    pub fn push(&mut self, value: Value) -> bool {
+        self.0.push_common(&std::mem::ManuallyDrop::new(value))
+    }
+}
+
 struct Strings {
     ends: Vec<i32>,
     bytes: Vec<u8>,
@@ -114,28 +152,27 @@ impl Builder {
     /// place, it never leaves the registers.
     #[inline(always)]
     pub fn push_common(&mut self, value: &Value) -> bool {
-        match (value, &mut self.data) {
-            (&Value::Int(number), Data::Integers { values, least, most }) if (*least..=*most).contains(&number) => {
-                values.push(number);
-            }
-            (&Value::Decimal(digits, found), Data::Decimals { values, scale, bound })
-                if found == *scale && digits.unsigned_abs() < *bound =>
-            {
-                values.push(digits);
-            }
-            (Value::Text(text), Data::Text { strings, most }) if text.len() <= *most => strings.push(text),
-            (Value::Bytes(bytes), Data::Native(strings)) => strings.push(bytes),
-            (&Value::Date(days), Data::Dates(values)) => values.push(days),
-            (&Value::Double(number), Data::Doubles(values)) => values.push(number),
-            (&(Value::Timestamp(micros) | Value::Instant(micros)), Data::Moments { values, step })
-                if *step == 1 || micros % *step == 0 =>
-            {
-                values.push(micros);
-            }
-            _ => return false,
+        let is_taken = self.data.push_common(value);
+        if is_taken {
+            self.nulls.append_non_null();
         }
-        self.nulls.append_non_null();
-        true
+        is_taken
+    }
+
+    /// Calls `push` for one row after the other, until it appends nothing. Gives the number of rows that it has
+    /// moved on.
+    #[inline(never)]
+    pub fn push_run<Row: Copy>(&mut self, rows: &mut [Row], push: impl Fn(&mut Row, &mut Run) -> bool) -> usize {
+        let mut count = 0;
+        for row in rows {
+            let mut moved = *row;
+            if !push(&mut moved, &mut Run(&mut self.data)) {
+                break;
+            }
+            (*row, count) = (moved, count + 1);
+        }
+        self.nulls.append_n_non_nulls(count);
+        count
     }
 
     /// Appends a value that is already of this kind. False, with nothing appended, for any other and for NULL.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::Schema;
-pub use builder::Builder;
+pub use builder::{Builder, Run};
 pub use cells::Cells;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
@@ -19,6 +19,9 @@ use crate::{Error, Result};
 
 /// A batch is sent once the rows read for it took this much on the wire, which bounds every queue in bytes.
 const BATCH_BYTES: usize = 4 << 20;
+
+/// A reader that takes rows lane by lane gathers about this much of them, which stays in the processor's cache.
+pub const BLOCK_BYTES: usize = 32 << 10;
 
 /// One column of the batches: where its values come from and what they must become.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -188,6 +191,27 @@ impl Batcher {
             self.push(lane, &value(row));
         }
         self.rows = first;
+    }
+
+    /// For a reader that ends some rows first, and then takes their values lane by lane, in loops that each know one
+    /// type. Both functions push a row's next value and move the row past it. `quick` may decline.
+    #[inline(always)]
+    pub fn push_next<Row: Copy>(
+        &mut self,
+        lane: usize,
+        rows: &mut [Row],
+        quick: impl Fn(&mut Row, &mut Run) -> bool + Copy,
+        careful: impl Fn(&mut Row, &mut Self) -> Option<()>,
+    ) -> Option<()> {
+        let (ended, mut rest) = (self.rows, rows);
+        loop {
+            let taken = if self.lanes[lane].cast.is_none() { self.builders[lane].push_run(rest, quick) } else { 0 };
+            // `refuse` takes the row from here.
+            self.rows = ended - (rest.len() - taken);
+            let Some((row, later)) = rest[taken..].split_first_mut() else { return Some(()) };
+            careful(row, self)?;
+            rest = later;
+        }
     }
 
     /// As [`Self::end_row`], for rows that were pushed column by column.

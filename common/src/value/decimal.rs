@@ -17,8 +17,35 @@ pub const POWERS: [i64; 19] = {
 const MAX_DIGITS: i64 = 131_072;
 
 /// The digits and scale of a plain number of up to 18 digits.
-#[inline]
+#[inline(always)]
 pub fn parse_small(text: &[u8]) -> Option<(i64, u8)> {
+    parse_word(text).or_else(|| parse_bytes(text))
+}
+
+/// Reads four to eight digits, of which one may be a point, as one word. A loop would stumble over their number.
+#[inline(always)]
+fn parse_word(text: &[u8]) -> Option<(i64, u8)> {
+    const EACH_BYTE: u64 = u64::MAX / 0xff;
+    let half = |bytes: &[u8; 4]| u64::from(u32::from_le_bytes(*bytes) ^ u32::from_le_bytes([b'0'; 4]));
+    let padding = 8 * 8usize.checked_sub(text.len())?;
+    // A digit in each byte, and the last in the highest. The halves agree where they overlap.
+    let mut word = half(text.first_chunk()?) << padding | half(text.last_chunk()?) << 32;
+    let (above_nine, mut scale) = ((word.wrapping_add(0x76 * EACH_BYTE) | word) & (0x80 * EACH_BYTE), 0);
+    if above_nine != 0 {
+        let point = above_nine.trailing_zeros() - 7;
+        if above_nine & (above_nine - 1) != 0 || (word >> point) as u8 != b'.' ^ b'0' {
+            return None;
+        }
+        let whole = (1 << point) - 1;
+        (word, scale) = ((word & whole) << 8 | word & !whole << 8, 7 - point as u8 / 8);
+    }
+    let pairs = (word.wrapping_mul(10 << 8 | 1) >> 8) & 0x00ff_00ff_00ff_00ff;
+    let fours = (pairs.wrapping_mul(100 << 16 | 1) >> 16) & 0x0000_ffff_0000_ffff;
+    Some(((fours.wrapping_mul(10_000 << 32 | 1) >> 32) as i64, scale))
+}
+
+#[inline]
+fn parse_bytes(text: &[u8]) -> Option<(i64, u8)> {
     let (sign, body) = text.strip_prefix(b"-").map_or((1, text), |body| (-1, body));
     if body.is_empty() || body.len() > 18 || body == b"." {
         return None;
@@ -146,6 +173,19 @@ mod tests {
         for (text, rounded) in [("9.995", "10.00"), ("-0.005", "-0.01"), ("-0.0009", "0.00"), ("1.994", "1.99")] {
             assert_eq!(rescaled(text, 2, Rounding::Allow).as_deref(), Some(rounded));
         }
+    }
+
+    #[test]
+    fn a_word_is_read_as_its_bytes_are() {
+        let (mut random, mut numbers) = (fastrand::Rng::with_seed(4), 0);
+        for _ in 0..50_000 {
+            let text: Vec<_> = (0..random.usize(..11))
+                .map(|_| [random.u8(..), b'.', random.digit(10) as u8][random.usize(..12).min(2)])
+                .collect();
+            assert_eq!(parse_small(&text), parse_bytes(&text), "{text:?}");
+            numbers += usize::from(parse_word(&text).is_some());
+        }
+        assert!(numbers > 10_000);
     }
 
     #[test]

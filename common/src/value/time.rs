@@ -9,16 +9,25 @@ pub const DAY: i64 = 86_400 * SECOND;
 const DAYS_BEFORE_1970: i32 = 719_163;
 /// The calendar repeats after 400 years.
 const DAYS_IN_400_YEARS: i64 = 146_097;
-const DAYS_BEFORE_MONTH: [i32; 13] = [0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334, 365];
+/// The days from the start of March to the start of each month, and its length in a common year.
+#[rustfmt::skip]
+const MONTHS: [(u16, u8); 12] = [
+    (306, 31), (337, 28), (0, 31), (31, 30), (61, 31), (92, 30),
+    (122, 31), (153, 31), (184, 30), (214, 31), (245, 30), (275, 31),
+];
 
 /// Days since 1970, if there is such a date. chrono's calls are not inlined, which a reader's inner loop feels.
-#[inline]
+#[inline(always)]
 pub fn days(year: u16, month: u8, day: u8) -> Option<i32> {
-    let is_leap = year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400));
-    let before = |month: u8| Some(DAYS_BEFORE_MONTH.get(usize::from(month))? + i32::from(is_leap && month >= 2));
-    let (of_year, years) = (before(month.checked_sub(1)?)? + i32::from(day), i32::from(year) - 1);
-    let leap_days = years.div_euclid(4) - years.div_euclid(100) + years.div_euclid(400);
-    (day > 0 && of_year <= before(month)?).then_some(365 * years + leap_days + of_year - DAYS_BEFORE_1970)
+    let (since_march, length) = *MONTHS.get(usize::from(month).wrapping_sub(1))?;
+    let is_leap = || year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400));
+    if day.wrapping_sub(1) >= length && !((month, day) == (2, 29) && is_leap()) {
+        return None;
+    }
+    // These years begin in March, so that a leap day is the last, and are counted from 400 years before the year 0.
+    let years = u32::from(year) + 400 - u32::from(month < 3);
+    let days = years * 1461 / 4 - years / 100 + years / 400 + u32::from(since_march) + u32::from(day);
+    Some(days as i32 - DAYS_IN_400_YEARS as i32 - i32::from(MONTHS[0].0) - DAYS_BEFORE_1970)
 }
 
 #[inline]

@@ -1,6 +1,6 @@
 //! Reads one page in the binary protocol, which keeps every bit of a float.
 
-use tranche_common::batch::{Batcher, source_lanes};
+use tranche_common::batch::{BLOCK_BYTES, Batcher, Run, source_lanes};
 use tranche_common::kind::Kind;
 use tranche_common::range::{Key, KeyPart};
 use tranche_common::schema::Column;
@@ -59,35 +59,64 @@ pub fn key_field(table: &SourceTable, key: &KeyColumn) -> String {
 
 /// Pushes the commonest values by the shortest way. False: the value needs [`value`].
 #[inline(always)]
-fn try_push(cell: Cell, reading: Reading, lane: usize, out: &mut Batcher) -> bool {
+fn try_push(cell: Cell, reading: Reading, out: &mut Run) -> bool {
     match (cell, reading) {
-        (Cell::Int(number), Reading::Plain) => out.try_push(lane, Value::Int(number)),
-        (Cell::Bytes(bytes), Reading::Plain) => out.try_push(lane, Value::Text(bytes.into())),
-        (Cell::Bytes(bytes), Reading::Bytes) => out.try_push(lane, Value::Bytes(bytes.into())),
+        (Cell::Int(number), Reading::Plain) => out.push(Value::Int(number)),
+        (Cell::Bytes(bytes), Reading::Plain) => out.push(Value::Text(bytes.into())),
+        (Cell::Bytes(bytes), Reading::Bytes) => out.push(Value::Bytes(bytes.into())),
         (Cell::Bytes(bytes), Reading::Number) => {
-            parse_small(bytes).is_some_and(|(digits, scale)| out.try_push(lane, Value::Decimal(digits, scale)))
+            parse_small(bytes).is_some_and(|(digits, scale)| out.push(Value::Decimal(digits, scale)))
         }
         (Cell::Date(year @ 1.., month, day, _), Reading::Date) => {
-            time::days(year, month, day).is_some_and(|days| out.try_push(lane, Value::Date(days)))
+            time::days(year, month, day).is_some_and(|days| out.push(Value::Date(days)))
         }
         (Cell::Date(year @ ..=9999, month @ ..=12, day @ ..=31, _), Reading::DateText) => {
             let [[a, b], [c, d], [e, f], [g, h]] =
                 [(year / 100) as u8, (year % 100) as u8, month, day].map(|pair| [b'0' + pair / 10, b'0' + pair % 10]);
-            out.try_push(lane, Value::Bytes([a, b, c, d, b'-', e, f, b'-', g, h][..].into()))
+            out.push(Value::Bytes([a, b, c, d, b'-', e, f, b'-', g, h][..].into()))
         }
         _ => false,
     }
 }
 
-/// The lanes take the row's first values.
-#[inline(never)]
-fn push_row(row: &[u8], layouts: &[Layout], lanes: &[(usize, Reading)], out: &mut Batcher) -> Option<()> {
-    let mut cells = Cells::new(row, layouts.len())?;
-    for (&layout, &(lane, reading)) in layouts.get(..lanes.len())?.iter().zip(lanes) {
-        let cell = cells.next(layout)?;
-        if !try_push(cell, reading, lane, out) {
-            out.push(lane, &value(cell, reading));
+/// The lanes take the rows' first values.
+fn push_rows(packets: &[&[u8]], layouts: &[Layout], lanes: &[(usize, Reading)], out: &mut Batcher) -> Option<()> {
+    let mut rows = Vec::with_capacity(packets.len());
+    for packet in packets {
+        rows.push(Cells::new(packet, layouts.len())?);
+    }
+    for (column, (&layout, &(lane, reading))) in layouts.get(..lanes.len())?.iter().zip(lanes).enumerate() {
+        let careful = |cells: &mut Cells, out: &mut Batcher| {
+            match cells.next(column, layout)? {
+                Cell::Null => out.push_null(lane),
+                cell => out.push(lane, &value(cell, reading)),
+            }
+            Some(())
+        };
+        // Each of these pairs gets a loop of its own, with no choice left in it.
+        macro_rules! push {
+            ($(($layout:ident, $reading:ident)),*) => {
+                match (layout, reading) {
+                    $((Layout::$layout, Reading::$reading) => push!(Layout::$layout; Reading::$reading),)*
+                    _ => push!(layout; reading),
+                }
+            };
+            ($layout:expr; $reading:expr) => {
+                out.push_next(lane, &mut rows, #[inline(always)] move |cells, out| {
+                    let Some(cell) = cells.next(column, $layout) else { return false };
+                    try_push(cell, $reading, out)
+                }, careful)
+            };
         }
+        push!(
+            (Int32, Plain),
+            (Int64, Plain),
+            (Bytes, Plain),
+            (Bytes, Bytes),
+            (Bytes, Number),
+            (Date, Date),
+            (Date, DateText)
+        )?;
     }
     Some(())
 }
@@ -176,17 +205,24 @@ impl MySql {
                 || key.iter().map(|index| Some(key_part(*cells.as_ref()?.get(*index)?))).collect::<Option<Key>>();
             limit.filter(|_| !row.is_empty()).map(|_| parts().ok_or_else(garbled)).transpose()
         };
-        let (mut rows, mut last) = (0, Vec::new());
-        while let Some(row) = self.connection.row().await? {
-            push_row(row, &layouts, &lanes, out).ok_or_else(garbled)?;
-            rows += 1;
+        let (mut count, mut last) = (0, Vec::new());
+        loop {
+            let (mut bytes, mut is_full) = (0, false);
+            let is_enough = |row: &[u8]| {
+                (bytes, is_full) = (bytes + row.len(), out.end_row(row.len() + 3 * lanes.len()));
+                is_full || bytes >= BLOCK_BYTES
+            };
+            let rows = self.connection.rows(is_enough).await?;
+            let Some(&row) = rows.last() else { break };
+            push_rows(&rows, &layouts, &lanes, out).ok_or_else(garbled)?;
+            count += rows.len() as u64;
             row.clone_into(&mut last);
-            if out.end_row(row.len() + 3 * lanes.len()) {
+            if is_full {
                 out.send(cursor(&last)?).await?;
             }
         }
         let cursor = cursor(&last)?;
         out.send(cursor.clone()).await?;
-        Ok((rows, cursor))
+        Ok((count, cursor))
     }
 }

@@ -1,6 +1,6 @@
 //! Values out of binary `COPY`.
 
-use tranche_common::batch::Batcher;
+use tranche_common::batch::Run;
 use tranche_common::kind::Kind;
 use tranche_common::value::Value;
 use tranche_common::value::decimal::POWERS;
@@ -57,24 +57,24 @@ impl Decoder {
 
     /// Pushes the commonest values by the shortest way. False: the value needs [`Self::decode`].
     #[inline(always)]
-    pub fn try_push(&self, bytes: &[u8], lane: usize, out: &mut Batcher) -> bool {
+    pub fn try_push(&self, bytes: &[u8], out: &mut Run) -> bool {
         let int = || bytes.try_into().map(i32::from_be_bytes).ok();
         match self {
-            Self::Int4 => int().is_some_and(|number| out.try_push(lane, Value::Int(number.into()))),
-            Self::Int8 => bytes.try_into().is_ok_and(|bytes| out.try_push(lane, Value::Int(i64::from_be_bytes(bytes)))),
+            Self::Int4 => int().is_some_and(|number| out.push(Value::Int(number.into()))),
+            Self::Int8 => bytes.try_into().is_ok_and(|bytes| out.push(Value::Int(i64::from_be_bytes(bytes)))),
             Self::Numeric => {
-                small_numeric(bytes).is_some_and(|(digits, scale)| out.try_push(lane, Value::Decimal(digits, scale)))
+                small_numeric(bytes).is_some_and(|(digits, scale)| out.push(Value::Decimal(digits, scale)))
             }
-            Self::Text => out.try_push(lane, Value::Text(bytes.into())),
-            Self::Bytes => out.try_push(lane, Value::Bytes(bytes.into())),
+            Self::Text => out.push(Value::Text(bytes.into())),
+            Self::Bytes => out.push(Value::Bytes(bytes.into())),
             Self::Date => int()
                 .and_then(|days| days.checked_add(EPOCH_DAYS).filter(|_| days != i32::MIN))
-                .is_some_and(|days| out.try_push(lane, Value::Date(days))),
+                .is_some_and(|days| out.push(Value::Date(days))),
             Self::Timestamp | Self::Instant => (bytes.try_into().ok().map(i64::from_be_bytes))
                 .and_then(|micros| micros.checked_add(EPOCH_MICROS).filter(|_| micros != i64::MIN))
                 .is_some_and(|micros| match self {
-                    Self::Instant => out.try_push(lane, Value::Instant(micros)),
-                    _ => out.try_push(lane, Value::Timestamp(micros)),
+                    Self::Instant => out.push(Value::Instant(micros)),
+                    _ => out.push(Value::Timestamp(micros)),
                 }),
             _ => false,
         }
@@ -139,6 +139,7 @@ fn infinity(positive: bool) -> Value<'static> {
 }
 
 /// Values that each start with their length.
+#[derive(Clone, Copy)]
 pub struct Fields<'a>(&'a [u8]);
 
 impl<'a> Fields<'a> {

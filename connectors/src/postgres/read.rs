@@ -1,7 +1,8 @@
 //! Reads one page with binary `COPY`, straight into the batch.
 
+use bytes::Bytes;
 use futures::TryStreamExt;
-use tranche_common::batch::{Batcher, source_lanes};
+use tranche_common::batch::{BLOCK_BYTES, Batcher, source_lanes};
 use tranche_common::kind::Kind;
 use tranche_common::range::{Key, KeyPart};
 use tranche_common::schema::Column;
@@ -82,19 +83,22 @@ struct Shape {
     fields: Vec<String>,
     /// For the first fields.
     lanes: Vec<(usize, Decoder)>,
+    /// In the field after those.
+    has_fingerprint: bool,
     key: Vec<(usize, Decoder)>,
 }
 
 impl Shape {
     fn new(selection: &Selection<'_, Postgres>, paged: bool, out: &Batcher) -> Self {
         let table = selection.table;
-        let mut shape = Self { fields: Vec::new(), lanes: Vec::new(), key: Vec::new() };
+        let has_fingerprint = table.access.positional;
+        let mut shape = Self { fields: Vec::new(), lanes: Vec::new(), has_fingerprint, key: Vec::new() };
         for (index, column, lane) in source_lanes(out.lanes()) {
             let (sql, decoder) = field(&table.definition.columns[column], lane.wanted());
             shape.fields.push(sql);
             shape.lanes.push((index, decoder));
         }
-        if table.access.positional {
+        if has_fingerprint {
             shape.fields.push(FINGERPRINT.into());
         }
         let (key, decoders): (Vec<_>, Vec<_>) =
@@ -103,18 +107,45 @@ impl Shape {
         shape
     }
 
-    #[inline(never)]
-    fn push(&self, fields: &mut Fields, out: &mut Batcher) -> Option<()> {
+    /// Takes the values of rows that `out` has ended.
+    fn push(&self, messages: &[Bytes], out: &mut Batcher) -> Option<()> {
+        let mut rows = Vec::with_capacity(messages.len());
+        for message in messages {
+            rows.push(Fields::of_row(message)?.0);
+        }
         for (lane, decoder) in &self.lanes {
-            let Some(bytes) = fields.next()? else {
-                out.push_null(*lane);
-                continue;
+            let careful = |fields: &mut Fields, out: &mut Batcher| {
+                match fields.next()?.map(|bytes| decoder.decode(bytes)) {
+                    Some(Some(value)) => out.push(*lane, &value),
+                    Some(None) => refuse(*lane, decoder, out),
+                    None => out.push_null(*lane),
+                }
+                Some(())
             };
-            if !decoder.try_push(bytes, *lane, out) {
-                push_decoded(bytes, *lane, decoder, out);
+            // Each of these gets a loop of its own, with no choice left in it.
+            macro_rules! push {
+                ($($quick:ident),*) => {
+                    match decoder {
+                        $(Decoder::$quick => out.push_next(*lane, &mut rows, #[inline(always)] |fields, out| {
+                            let Some(Some(bytes)) = fields.next() else { return false };
+                            const { &Decoder::$quick }.try_push(bytes, out)
+                        }, careful),)*
+                        _ => out.push_next(*lane, &mut rows, |_, _| false, careful),
+                    }
+                };
             }
+            push!(Int4, Int8, Numeric, Text, Bytes, Date, Timestamp, Instant)?;
+        }
+        for mut fields in rows.into_iter().filter(|_| self.has_fingerprint) {
+            out.add_fingerprint(u64::from_be_bytes(fields.next()??.try_into().ok()?));
         }
         Some(())
+    }
+
+    /// Empties the block into `out`, and gives its last row.
+    fn take(&self, block: &mut Vec<Bytes>, out: &mut Batcher) -> Result<Option<Bytes>> {
+        self.push(block, out).ok_or_else(garbled)?;
+        Ok(block.drain(..).next_back())
     }
 
     fn cursor(&self, message: &[u8]) -> Result<Option<Key>> {
@@ -124,14 +155,6 @@ impl Shape {
             Some(KeyPart::Text(decoder.decode(bytes)?.to_string()))
         };
         (!self.key.is_empty()).then(|| self.key.iter().map(part).collect::<Option<_>>().ok_or_else(garbled)).transpose()
-    }
-}
-
-#[inline(never)]
-fn push_decoded(bytes: &[u8], lane: usize, decoder: &Decoder, out: &mut Batcher) {
-    match decoder.decode(bytes) {
-        Some(value) => out.push(lane, &value),
-        None => refuse(lane, decoder, out),
     }
 }
 
@@ -192,20 +215,20 @@ impl Postgres {
         let fields = join(shape.fields.iter().enumerate(), ", ", |(index, sql)| format!("{sql} AS _tranche_{index}"));
         let copy = format!("COPY ({}) TO STDOUT (FORMAT binary)", selection.query(&fields, limit));
         let mut messages = self.driver().await?.copy_out_raw(&copy).await.map_err(failed)?;
-        let (mut rows, mut last) = (0, None);
+        let (mut rows, mut last, mut block, mut bytes) = (0, None, Vec::new(), 0);
         while let Some(message) = messages.try_next().await.map_err(failed)? {
-            let (mut fields, 0..) = Fields::of_row(&message).ok_or_else(garbled)? else { continue };
-            shape.push(&mut fields, out).ok_or_else(garbled)?;
-            if table.access.positional {
-                let fingerprint = fields.next().flatten().and_then(|bytes| bytes.try_into().ok());
-                out.add_fingerprint(u64::from_be_bytes(fingerprint.ok_or_else(garbled)?));
+            let (_, 0..) = Fields::of_row(&message).ok_or_else(garbled)? else { continue };
+            let is_full = out.end_row(message.len());
+            (rows, bytes) = (rows + 1, bytes + message.len());
+            block.push(message);
+            if is_full || bytes >= BLOCK_BYTES {
+                (last, bytes) = (shape.take(&mut block, out)?, 0);
             }
-            rows += 1;
-            if out.end_row(message.len()) {
-                out.send(shape.cursor(&message)?).await?;
+            if let Some(message) = last.as_ref().filter(|_| is_full) {
+                out.send(shape.cursor(message)?).await?;
             }
-            last = Some(message);
         }
+        let last = shape.take(&mut block, out)?.or(last);
         drop(messages);
         // An older snapshot sees a truncated or rewritten table as empty.
         if found.len() == 1

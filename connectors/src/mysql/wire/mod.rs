@@ -117,6 +117,12 @@ impl Connection {
         Ok(None)
     }
 
+    /// As [`Self::row`] for a prepared statement, with the further rows that have come. `is_enough` sees each once.
+    #[inline]
+    pub async fn rows(&mut self, is_enough: impl FnMut(&[u8]) -> bool) -> Result<Vec<&[u8]>> {
+        Ok(if self.row().await?.is_some() { self.packets.run(0, is_enough) } else { Vec::new() })
+    }
+
     /// Gives the rows of the first result that has columns, and passes over the others.
     async fn run(&mut self, sql: &str, file: Option<(&[u8], usize)>) -> Result<Vec<Row>> {
         self.packets.command(Command::COM_QUERY, sql.as_bytes()).await?;

@@ -93,17 +93,34 @@ impl Packets {
         &self.buffer[self.last.clone()]
     }
 
+    /// The place of the packet after the last, if it has come whole, and its number.
+    #[inline(always)]
+    fn following(&self) -> Option<(Range<usize>, u8)> {
+        let start = self.last.end + 4;
+        let length = self.length_at(start - 4).filter(|length| *length < MAX_PAYLOAD_LEN)?;
+        (start + length <= self.buffer.len()).then(|| (start..start + length, self.buffer[start - 1]))
+    }
+
+    /// The last packet and those after it that have come whole and begin with `mark`, until `is_enough` says so.
+    #[inline]
+    pub fn run(&mut self, mark: u8, mut is_enough: impl FnMut(&[u8]) -> bool) -> Vec<&[u8]> {
+        let mut places = Vec::with_capacity(512);
+        places.push(self.last.clone());
+        while !is_enough(self.last())
+            && let Some((place, sequence)) = self.following()
+            && self.buffer[place.clone()].first() == Some(&mark)
+        {
+            (self.last, self.sequence) = (place.clone(), sequence.wrapping_add(1));
+            places.push(place);
+        }
+        places.into_iter().map(|place| &self.buffer[place]).collect()
+    }
+
     /// An error packet becomes the error.
     #[inline]
     pub async fn next(&mut self) -> Result<&[u8]> {
-        let start = self.last.end + 4;
-        match self
-            .length_at(start - 4)
-            .filter(|length| *length < MAX_PAYLOAD_LEN && start + length <= self.buffer.len())
-        {
-            Some(length) => {
-                (self.last, self.sequence) = (start..start + length, self.buffer[start - 1].wrapping_add(1))
-            }
+        match self.following() {
+            Some((place, sequence)) => (self.last, self.sequence) = (place, sequence.wrapping_add(1)),
             None => self.gather().await?,
         }
         let [0xff, low, high, rest @ ..] = self.last() else { return Ok(self.last()) };

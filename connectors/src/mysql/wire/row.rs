@@ -5,6 +5,7 @@ use mysql_common::packets::Column;
 use tranche_common::value::time;
 
 /// What is left of a packet. Each read gives `None` where that is too short.
+#[derive(Clone, Copy)]
 pub struct Bytes<'a>(pub &'a [u8]);
 
 impl<'a> Bytes<'a> {
@@ -101,14 +102,14 @@ pub enum Cell<'a> {
 }
 
 /// A row of the binary protocol.
+#[derive(Clone, Copy)]
 pub struct Cells<'a> {
     nulls: &'a [u8],
     rest: Bytes<'a>,
-    /// The next value's bit among `nulls`.
-    bit: usize,
 }
 
 /// The server leaves out the closing parts that are zero.
+#[inline(always)]
 fn clock(days: u32, mut rest: Bytes) -> i64 {
     let ([hours, minutes, seconds], micros) = (rest.take().unwrap_or_default(), rest.take().unwrap_or_default());
     time::micros(i64::from(days.min(1 << 20)) * 24 + i64::from(hours), minutes, seconds, u32::from_le_bytes(micros))
@@ -118,18 +119,18 @@ impl<'a> Cells<'a> {
     #[inline(always)]
     pub fn new(packet: &'a [u8], count: usize) -> Option<Self> {
         let (nulls, rest) = packet.strip_prefix(&[0])?.split_at_checked((count + 2).div_ceil(8))?;
-        Some(Self { nulls, rest: Bytes(rest), bit: 2 })
+        Some(Self { nulls, rest: Bytes(rest) })
     }
 
     pub fn all(packet: &'a [u8], layouts: &[Layout]) -> Option<Vec<Cell<'a>>> {
         let mut cells = Self::new(packet, layouts.len())?;
-        layouts.iter().map(|layout| cells.next(*layout)).collect()
+        layouts.iter().enumerate().map(|(column, layout)| cells.next(column, *layout)).collect()
     }
 
+    /// The columns must be asked for in their order.
     #[inline(always)]
-    pub fn next(&mut self, layout: Layout) -> Option<Cell<'a>> {
-        let is_null = self.nulls.get(self.bit / 8)? >> (self.bit % 8) & 1 == 1;
-        self.bit += 1;
+    pub fn next(&mut self, column: usize, layout: Layout) -> Option<Cell<'a>> {
+        let is_null = self.nulls.get((column + 2) / 8)? & 1 << ((column + 2) % 8) != 0;
         let rest = &mut self.rest;
         Some(match layout {
             _ if is_null => Cell::Null,
