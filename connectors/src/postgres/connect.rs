@@ -49,6 +49,11 @@ pub fn failed(error: sqlx::Error) -> Error {
     }
 }
 
+/// Whether [`failed`] made the error of this code, or of one in this class.
+pub fn has_state(error: &Error, start: &str) -> bool {
+    error.message.rsplit_once("(SQLSTATE ").is_some_and(|(_, code)| code.starts_with(start))
+}
+
 fn tls_failed(cause: &dyn std::fmt::Display) -> Error {
     Error::failed(format!("TLS failed: {cause}")).advise("`sslmode` and `sslrootcert` say what is checked")
 }

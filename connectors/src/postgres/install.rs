@@ -10,6 +10,7 @@ use tranche_proto::Mode;
 
 use super::Postgres;
 use super::catalog::native_column;
+use super::connect::has_state;
 use super::ddl::{Ddl, NewIndex, Optional, add_constraint, fitted};
 use crate::sql::{Intent, Pool, Route, Session, Writes, join, pour};
 
@@ -72,7 +73,7 @@ impl Postgres {
         match self.commit().await {
             Ok(()) => Ok(None),
             Err(error) if error.kind == ErrorKind::Passing => Err(error),
-            Err(error) if index.primary || error.message.contains("SQLSTATE 53") => {
+            Err(error) if index.primary || has_state(&error, "53") => {
                 Err(error.context(format!("cannot build `{}`", index.name)))
             }
             Err(error) => {
@@ -86,15 +87,15 @@ impl Postgres {
         let ddl = Ddl::new(draft)?;
         let indexes = ddl.indexes(name);
         // `built` has each index that this attempt builds, with the warning if the server refuses it.
-        let (mut unbuilt, mut built, mut is_attached) = (Vec::new(), BTreeMap::new(), false);
+        let (mut unbuilt, mut built) = (Vec::new(), BTreeMap::new());
+        let in_one_go = pool.address.is_capped || indexes.len() == 1;
         for index in &indexes {
             let Some(sql) = &index.build else { continue };
             match self.exists(&name.sibling(&index.temporary)).await? {
                 true => {}
-                false if pool.address.is_capped || indexes.len() == 1 => {
+                false if in_one_go => {
                     let whole = join([sql].into_iter().chain(&index.attach), "\n; ", String::clone);
                     built.insert(&index.temporary, self.try_index(&draft.tag, index, &whole).await?);
-                    is_attached = true;
                 }
                 false => unbuilt.push((index, sql)),
             }
@@ -117,7 +118,7 @@ impl Postgres {
             let own = Self::table(&name.sibling(&index.temporary));
             warnings.push(match (built.remove(&index.temporary), &index.attach) {
                 (Some(Some(refusal)), _) => Some(refusal),
-                (Some(None), _) if is_attached => None,
+                (Some(None), _) if in_one_go => None,
                 (None, Some(_)) if self.value(attached, &[&own]).await?.is_some() => None,
                 (_, Some(sql)) => self.try_index(&draft.tag, index, sql).await?,
                 (_, None) => None,
@@ -158,9 +159,7 @@ impl Postgres {
             format!("ALTER TABLE {} RENAME TO {}", Self::table(staging), Self::quote(&draft.spec.to.name))
         });
         self.execute(&renames).await.map_err(|error| match () {
-            () if ["42P01)", "42P07)"].iter().any(|code| error.message.ends_with(code)) => {
-                Error::passing(error.message)
-            }
+            () if has_state(&error, "42P01") || has_state(&error, "42P07") => Error::passing(error.message),
             () if replaced.is_empty() => error,
             () => error.context("the old table cannot be replaced"),
         })?;

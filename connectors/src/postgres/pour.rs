@@ -60,30 +60,23 @@ impl Postgres {
             let keys = pour.route.names().filter(|name| pour.route.merge_keys.contains(name));
             self.execute(&format!("ANALYZE {} ({})", Self::table(pour.staging), Self::list(keys))).await?;
         }
-        if let [pour] = layer
-            && !pour.route.merge_keys.is_empty()
-            && self.takes_merge(&pour.route.target).await?
-        {
-            return self.execute(&merge(pour)).await.map(drop).map_err(refused);
+        if let [pour] = layer {
+            // A table with rules takes no part in the statement below.
+            if pour.route.merge_keys.is_empty() {
+                return pour.check_count(self.execute(&insert(pour)).await.map_err(refused)?);
+            } else if self.takes_merge(&pour.route.target).await? {
+                return self.execute(&merge(pour)).await.map(drop).map_err(refused);
+            }
         }
         let steps = join(layer.iter().enumerate(), ", ", |(index, pour)| {
             let update =
                 pour.update::<Self>().map(|update| format!("updated{index} AS ({update}), ")).unwrap_or_default();
             format!("{update}inserted{index} AS ({} RETURNING 1)", insert(pour))
         });
-        // A table with rules takes no part in such a statement.
-        if let [pour] = layer
-            && pour.route.merge_keys.is_empty()
-        {
-            let inserted = self.execute(&insert(pour)).await.map_err(refused)?;
-            pour.check_count(inserted)?;
-        } else {
-            let counts =
-                join(0..layer.len(), " UNION ALL ", |index| format!("SELECT {index}, count(*) FROM inserted{index}"));
-            let rows = self.query(&format!("WITH {steps} {counts} ORDER BY 1"), &[]).await.map_err(refused)?;
-            layer.iter().zip(&rows).try_for_each(|(pour, row)| pour.check_count(row.number(1).unwrap_or_default()))?;
-        }
-        Ok(())
+        let counts =
+            join(0..layer.len(), " UNION ALL ", |index| format!("SELECT {index}, count(*) FROM inserted{index}"));
+        let rows = self.query(&format!("WITH {steps} {counts} ORDER BY 1"), &[]).await.map_err(refused)?;
+        layer.iter().zip(&rows).try_for_each(|(pour, row)| pour.check_count(row.number(1).unwrap_or_default()))
     }
 
     /// `MERGE` refuses rules, views and foreign tables, and treats hidden rows and inheritance in ways of its own.

@@ -271,6 +271,6 @@ impl Writes for Postgres {
     }
 
     fn is_refused_in_transaction(error: &Error) -> bool {
-        error.message.ends_with("(SQLSTATE 25001)")
+        super::connect::has_state(error, "25001")
     }
 }
