@@ -122,9 +122,9 @@ fn children_are_read_once_for_each_batch_and_a_heavy_page_is_read_again_in_parts
     assert_eq!(sizes, [vec![2; 40], vec![1; 2960]].concat());
     let mine = "dbid = (SELECT oid FROM pg_database WHERE datname = current_database())";
     assert!(
-        rig.source
-            .number(&format!("SELECT sum(calls) FROM pg_stat_statements WHERE {mine} AND query LIKE 'COPY%JOIN%'"))
-            < 20
+        rig.source.number(&format!(
+            "SELECT sum(calls) FROM pg_stat_statements WHERE {mine} AND query LIKE 'SELECT%AS _tranche_0%JOIN%'"
+        )) < 20
     );
 }
 

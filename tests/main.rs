@@ -26,6 +26,7 @@ mod interruptions;
 mod manual;
 mod migration;
 mod mongodb;
+mod postgres_client;
 mod refusals;
 mod rig;
 mod round_trips;

@@ -9,6 +9,7 @@ mod fuzz;
 mod mongodb;
 mod mysql;
 mod postgres;
+mod socket;
 mod sql;
 mod sqlite;
 mod sqlserver;

@@ -84,20 +84,36 @@ pub fn choose_provider() {
     let _ = ring::default_provider().install_default();
 }
 
-/// `identity` is the files of a certificate and of its key. With no `authority`, the system's are trusted.
-pub fn config(checks: Checks, authority: Option<&str>, identity: Option<(&str, &str)>) -> Result<ClientConfig> {
-    let failed = |error| Error::invalid(format!("cannot set up TLS: {error}"));
-    let unreadable = |path: &str, error| Error::invalid(format!("cannot read {path} as PEM: {error}"));
-    let certificates = |path| {
-        CertificateDer::pem_file_iter(path)
-            .and_then(Iterator::collect::<Result<Vec<_>, _>>)
-            .map_err(|error| unreadable(path, error))
+/// Whose signature makes a certificate good.
+pub enum Authority<'a> {
+    System,
+    Pem(&'a str),
+}
+
+impl<'a> From<Option<&'a str>> for Authority<'a> {
+    fn from(named: Option<&'a str>) -> Self {
+        named.map_or(Self::System, Self::Pem)
+    }
+}
+
+/// `pem` is a file's path, or else its text.
+fn read_pem<T: PemObject>(pem: &str) -> Result<Vec<T>> {
+    let (name, items) = match pem.trim_start().starts_with("-----BEGIN") {
+        true => ("the given text", T::pem_slice_iter(pem.as_bytes()).collect()),
+        false => (pem, T::pem_file_iter(pem).and_then(Iterator::collect::<Result<_, _>>)),
     };
+    items.map_err(|error| Error::invalid(format!("cannot read {name} as PEM: {error}")))
+}
+
+/// `identity` is a certificate and its key.
+pub fn config(checks: Checks, authorities: &[Authority], identity: Option<(&str, &str)>) -> Result<ClientConfig> {
+    let failed = |error| Error::invalid(format!("cannot set up TLS: {error}"));
     let mut roots = RootCertStore::empty();
-    if checks >= Checks::Authority {
-        roots.add_parsable_certificates(
-            authority.map_or_else(|| Ok(rustls_native_certs::load_native_certs().certs), certificates)?,
-        );
+    for authority in authorities.iter().filter(|_| checks >= Checks::Authority) {
+        roots.add_parsable_certificates(match authority {
+            Authority::System => rustls_native_certs::load_native_certs().certs,
+            Authority::Pem(pem) => read_pem(pem)?,
+        });
     }
     #[allow(deprecated, reason = "the other drivers use ring too")]
     let provider = Arc::new(ring::default_provider());
@@ -107,8 +123,9 @@ pub fn config(checks: Checks, authority: Option<&str>, identity: Option<(&str, &
     let builder = builder.dangerous().with_custom_certificate_verifier(verifier);
     Ok(match identity {
         Some((certificate, key)) => {
-            let key = PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable(key, error))?;
-            builder.with_client_auth_cert(certificates(certificate)?, key).map_err(failed)?
+            let key = read_pem::<PrivateKeyDer>(key)?.into_iter().next();
+            let key = key.ok_or_else(|| Error::invalid("the client certificate needs its unencrypted key as PEM"))?;
+            builder.with_client_auth_cert(read_pem(certificate)?, key).map_err(failed)?
         }
         None => builder.with_no_client_auth(),
     })

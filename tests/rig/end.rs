@@ -232,7 +232,7 @@ impl End {
             ),
             _ => format!(
                 "SELECT COALESCE(SUM(rows), 0) FROM pg_stat_statements JOIN pg_database d ON d.oid = dbid \
-                 WHERE datname = '{name}' AND query LIKE 'COPY%\"{table}\"%'"
+                 WHERE datname = '{name}' AND query LIKE 'SELECT%AS _tranche_0%\"{table}\"%'"
             ),
         })
     }

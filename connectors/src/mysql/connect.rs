@@ -1,16 +1,16 @@
 //! Connections and their errors.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::UnixStream;
 use tranche_common::address::Address;
 use tranche_common::range::KeyPart;
 use tranche_common::{Error, ErrorKind, Result};
 
 use super::wire::{Cell, Connection, Login, Tls};
 use super::{MySql, read};
+use crate::socket::dial;
 use crate::sql::{Intent, Row, Session, first_host};
 use crate::tls::{self, Checks};
 use crate::tunnel::Socket;
@@ -83,20 +83,17 @@ async fn connect(address: &Address, host: String, port: Option<u16>, near: Optio
     };
     // One file may hold both.
     let identity = certificate.zip(key.or(certificate));
-    let config = checks.map(|checks| tls::config(checks, authority, identity)).transpose()?;
+    let config = checks.map(|checks| tls::config(checks, &[authority.into()], identity)).transpose()?;
     login.tls = config
         .map(|config| Tls { connector: std::sync::Arc::new(config).into(), is_required: !mode.starts_with("prefer") });
 
     let unreachable = |error: std::io::Error| Error::passing(error.to_string());
     let stream = match (near.and_then(|near| near.parse::<SocketAddr>().ok()), socket) {
-        (Some(near), _) => TcpStream::connect(near).await,
+        (Some(near), _) => dial(near).await,
         (None, Some(socket)) => return login.over(UnixStream::connect(socket).await.map_err(unreachable)?, true).await,
-        (None, None) => TcpStream::connect((login.host, port.unwrap_or(PORT))).await,
+        (None, None) => dial((login.host, port.unwrap_or(PORT))).await,
     };
-    let stream = stream.map_err(unreachable)?;
-    let keepalive = socket2::TcpKeepalive::new().with_time(Duration::from_secs(30));
-    stream.set_nodelay(true).and(socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive)).map_err(unreachable)?;
-    login.over(stream, false).await
+    login.over(stream.map_err(unreachable)?, false).await
 }
 
 #[async_trait]

@@ -1,12 +1,11 @@
 //! What the catalog says of a table or a query.
 
 use serde::{Deserialize, Serialize};
-use sqlx::{AssertSqlSafe, Column as _, Executor, SqlSafeStr, Statement};
 use tranche_common::schema::{Column, Definition, ForeignKey, Index, IndexPart, TableName};
 use tranche_common::{Error, Result};
 
-use super::connect::failed;
 use super::types::{Types, UserType};
+use super::wire::Part;
 use super::{ENGINE, Postgres};
 use crate::sql::{Session, defaults, native};
 
@@ -154,19 +153,17 @@ impl Postgres {
 
     /// The driver tells no type's size, so only a column that comes straight from a table keeps its own.
     pub async fn query_definition(&mut self, relation: &str) -> Result<Definition> {
-        let sql = AssertSqlSafe(format!("SELECT * FROM {relation}")).into_sql_str();
-        let statement = self.driver().await?.prepare(sql).await.map_err(failed)?;
-        let columns = statement.columns().iter().map(|column| {
-            let (oid, table) = (column.type_info().oid().map(|oid| oid.0), column.relation_id().map(|oid| oid.0));
-            serde_json::json!({"name": column.name(), "oid": oid, "origin": table, "number": column.relation_attribute_no()})
-        });
+        let (connection, mut fields) = (self.alone().await?, Vec::new());
+        connection.ask_fields(&format!("SELECT * FROM {relation}"))?;
+        while let Some(Part::Fields(found)) = connection.part().await? {
+            fields = found;
+        }
         let sql = "SELECT json_agg(json_build_object('name', name, 'oid', c.oid, 'nullable', true, 'modifier', coalesce(atttypmod, -1),
                      'type_name', format_type(c.oid::oid, atttypmod)) ORDER BY position)::text
                    FROM ROWS FROM (json_to_recordset($1::json) AS (name text, oid int8, origin int8, number int2))
                      WITH ORDINALITY c(name, oid, origin, number, position)
                    LEFT JOIN pg_attribute ON attrelid = origin::oid AND attnum = number AND atttypid = c.oid::oid";
-        let attributes: Option<Vec<Attribute>> =
-            self.catalog(sql, &serde_json::Value::from_iter(columns).to_string()).await?;
+        let attributes: Option<Vec<Attribute>> = self.catalog(sql, &serde_json::to_string(&fields)?).await?;
         let attributes = attributes.ok_or_else(|| Error::invalid("it gives no columns"))?;
         Ok(Definition { engine: ENGINE.into(), columns: self.columns(&attributes).await?, ..Definition::default() })
     }

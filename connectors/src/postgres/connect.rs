@@ -1,92 +1,29 @@
-//! Connections and their errors.
+//! Sends statements, with those that were deferred ahead of them.
 
 use async_trait::async_trait;
-use futures::TryStreamExt;
-use sqlx::postgres::{PgConnectOptions, PgDatabaseError, PgSslMode};
-use sqlx::{AssertSqlSafe, Column as _, ConnectOptions, Either, PgConnection, Row as _};
 use tranche_common::address::Address;
 use tranche_common::schema::TableName;
 use tranche_common::{Error, ErrorKind, Result};
 
 use super::Postgres;
+use super::dial::dial;
+use super::wire::{Connection, Part};
 use crate::sql::{Intent, Row, Session, first_host, join};
 use crate::tunnel::Socket;
 
 /// Names the column of the row that ends the answers to deferred statements.
 const DIVIDER: &str = "_tranche_divider";
 
-pub fn failed(error: sqlx::Error) -> Error {
-    let Some(server) = error.as_database_error().and_then(|error| error.try_downcast_ref::<PgDatabaseError>()) else {
-        return match error {
-            sqlx::Error::Io(cause) if cause.kind() == std::io::ErrorKind::InvalidData => tls_failed(&cause),
-            sqlx::Error::Tls(cause) => tls_failed(&cause),
-            sqlx::Error::Io(cause) => Error::passing(cause.to_string()),
-            sqlx::Error::Protocol(cause) => Error::passing(cause),
-            sqlx::Error::Configuration(cause) => Error::invalid(cause.to_string()),
-            other => Error::failed(other.to_string()),
-        };
-    };
-    let code = server.code();
-    let kind = match (code.get(..2).unwrap_or_default(), code) {
-        (_, "57014") if server.message().contains("timeout") => ErrorKind::Failed,
-        ("08" | "40" | "57", _) | (_, "53300" | "55P03" | "25P03" | "25P04") => ErrorKind::Passing,
-        ("28", _) | (_, "42501" | "25006") => ErrorKind::Denied,
-        ("21" | "22" | "23", _) | (_, "54000" | "P0001") => ErrorKind::Data,
-        ("3D" | "3F" | "42", _) => ErrorKind::Invalid,
-        _ => ErrorKind::Failed,
-    };
-    // Only a failed `COPY` knows the column, and tells it in its context.
-    let column = server.r#where().and_then(|context| context.split_once(", column ")?.1.split([':', '\n']).next());
-    let column = column.map(|column| format!("column `{column}`: ")).unwrap_or_default();
-    let detail = server.detail().map(|detail| format!(": {:.300}", detail.trim_end_matches('.'))).unwrap_or_default();
-    let error = Error::new(kind, format!("{column}{}{detail} (SQLSTATE {code})", server.message()));
-    match code {
-        "57014" if kind == ErrorKind::Failed => {
-            error.advise("Lower `batchRows`, or raise the server's statement_timeout")
-        }
-        "53100" => error.advise("Make room on the server's disk"),
-        _ => error,
-    }
-}
-
-/// Whether [`failed`] made the error of this code, or of one in this class.
-pub fn has_state(error: &Error, start: &str) -> bool {
-    error.message.rsplit_once("(SQLSTATE ").is_some_and(|(_, code)| code.starts_with(start))
-}
-
-fn tls_failed(cause: &dyn std::fmt::Display) -> Error {
-    Error::failed(format!("TLS failed: {cause}")).advise("`sslmode` and `sslrootcert` say what is checked")
-}
-
-fn options(address: &Address, host: &str, port: Option<u16>) -> Result<PgConnectOptions> {
-    let mut url = url::Url::parse("postgres:///").map_err(|error| Error::failed(error.to_string()))?;
-    let given = [("host", Some(host)), ("user", address.user.as_deref()), ("password", address.password.as_deref())];
-    let given = given.into_iter().chain([("dbname", Some(address.path.as_str()))]);
-    url.query_pairs_mut()
-        .append_pair("application_name", "tranche")
-        .extend_pairs(given.filter_map(|(key, value)| Some((key, value.filter(|value| !value.is_empty())?))))
-        .extend_pairs(port.map(|port| ("port", port.to_string())))
-        .extend_pairs(&address.options);
-    let options = PgConnectOptions::from_url(&url).map_err(failed)?.disable_statement_logging();
-    // As in libpq, an authority that is named is checked.
-    let names_authority = address.options.iter().any(|(key, _)| key == "sslrootcert");
-    Ok(match options.get_ssl_mode() {
-        PgSslMode::Require if names_authority => options.ssl_mode(PgSslMode::VerifyCa),
-        PgSslMode::Allow => options.ssl_mode(PgSslMode::Prefer),
-        _ => options,
-    })
+/// What the answer to a script starts with.
+pub enum Ahead {
+    Nothing,
+    Deferred { joins_snapshot: bool },
 }
 
 #[async_trait]
 impl Session for Postgres {
     async fn connect(address: &Address, _intent: Intent) -> Result<Self> {
-        let connect = |host: String, port, near: Option<String>| async move {
-            near.into_iter()
-                .fold(options(address, &host, port)?, PgConnectOptions::socket)
-                .connect()
-                .await
-                .map_err(failed)
-        };
+        let connect = |host, port, near| dial(address, host, port, near);
         Ok(Self {
             connection: first_host(address, (5432, Socket::PostgresFolder), connect).await?,
             in_transaction: false,
@@ -160,43 +97,58 @@ fn filled(sql: &str, parameters: &[&str]) -> String {
 }
 
 impl Postgres {
-    /// Sends `sql` behind what was deferred. Gives the number of rows that it matched, and those that it gave.
-    async fn run(&mut self, sql: &str, keeps_rows: bool) -> Result<(u64, Vec<Row>)> {
+    /// Asks for `sql` behind what was deferred.
+    pub async fn ask(&mut self, sql: &str) -> Result<Ahead> {
+        self.connection.settle().await?;
         let (ahead, joins_snapshot) = (std::mem::take(&mut self.deferred), std::mem::take(&mut self.joins_snapshot));
-        let failed_ahead = |error| match failed(error) {
-            error if joins_snapshot && error.kind != ErrorKind::Passing => {
-                Error { kind: ErrorKind::SnapshotLost, ..error }
-            }
-            error => error,
+        if ahead.is_empty() {
+            return self.connection.ask_script(sql).map(|()| Ahead::Nothing);
+        }
+        self.connection.ask_script(&format!("{ahead}SELECT NULL AS {DIVIDER}; {sql}"))?;
+        Ok(Ahead::Deferred { joins_snapshot })
+    }
+
+    pub async fn pass_over(&mut self, ahead: Ahead) -> Result<()> {
+        let Ahead::Deferred { joins_snapshot } = ahead else { return Ok(()) };
+        let failed = |error: Error| match error.kind {
+            kind if joins_snapshot && kind != ErrorKind::Passing => Error { kind: ErrorKind::SnapshotLost, ..error },
+            _ => error,
         };
-        let script = if ahead.is_empty() { sql.to_owned() } else { format!("{ahead}SELECT NULL AS {DIVIDER}; {sql}") };
-        let mut answers = sqlx::raw_sql(AssertSqlSafe(script)).fetch_many(&mut self.connection);
-        while !ahead.is_empty()
-            && let Some(answer) = answers.try_next().await.map_err(failed_ahead)?
-        {
-            if answer.right().is_some_and(|row| row.columns().iter().any(|column| column.name() == DIVIDER)) {
-                answers.try_next().await.map_err(failed)?;
-                break;
+        let mut is_divider = false;
+        loop {
+            match self.connection.part().await.map_err(failed)? {
+                Some(Part::Fields(fields)) => is_divider = fields.iter().any(|field| field.name == DIVIDER),
+                Some(Part::Done(_)) if is_divider => return Ok(()),
+                Some(_) => {}
+                None => return Err(Error::invalid("a statement ends inside a comment")),
             }
         }
+    }
+
+    /// Reads the rest of an answer. Gives the number of rows that its statements matched, and those that they gave.
+    pub async fn answer(&mut self, keeps_rows: bool) -> Result<(u64, Vec<Row>)> {
         let (mut count, mut rows) = (0, Vec::new());
-        while let Some(answer) = answers.try_next().await.map_err(failed)? {
-            match answer {
-                Either::Left(ending) => count += ending.rows_affected(),
-                Either::Right(row) if keeps_rows => {
-                    let values = (0..row.len()).map(|index| row.try_get_unchecked(index).map_err(failed));
-                    rows.push(Row(values.collect::<Result<_>>()?));
-                }
-                Either::Right(_) => {}
+        while let Some(part) = self.connection.part().await? {
+            match part {
+                Part::Done(matched) => count += matched,
+                Part::Row(row) if keeps_rows => rows.push(row),
+                Part::WantsRows => return Err(Error::invalid("a job's SQL has no rows to give to `COPY FROM STDIN`")),
+                Part::Row(_) | Part::Fields(_) => {}
             }
         }
         Ok((count, rows))
     }
 
-    /// For `COPY` and prepared statements, which take nothing along.
-    pub async fn driver(&mut self) -> Result<&mut PgConnection> {
+    async fn run(&mut self, sql: &str, keeps_rows: bool) -> Result<(u64, Vec<Row>)> {
+        let ahead = self.ask(sql).await?;
+        self.pass_over(ahead).await?;
+        self.answer(keeps_rows).await
+    }
+
+    /// For a single statement, which takes nothing along.
+    pub async fn alone(&mut self) -> Result<&mut Connection> {
         self.catch_up().await?;
-        Ok(&mut self.connection)
+        self.connection.settle().await.map(|()| &mut self.connection)
     }
 
     /// Learns the database's id in the same round trip.
@@ -210,7 +162,7 @@ impl Postgres {
     }
 
     pub fn version(&self) -> u32 {
-        self.connection.server_version_num().unwrap_or_default() / 10_000
+        self.connection.version
     }
 
     /// Runs a statement inside the open transaction, which survives its failure. Gives the server's refusal.

@@ -1,12 +1,13 @@
-//! Values out of binary `COPY`.
+//! Values out of a row.
 
 use tranche_common::batch::Run;
 use tranche_common::kind::Kind;
 use tranche_common::value::Value;
-use tranche_common::value::decimal::POWERS;
+use tranche_common::value::decimal::{POWERS, parse_small};
 
 use super::types::{JSONB, OID};
-use super::{COPY_SIGNATURE, EPOCH_DAYS, EPOCH_MICROS};
+use super::wire::Format;
+use super::{EPOCH_DAYS, EPOCH_MICROS};
 
 /// Chosen once for each column.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,6 +20,8 @@ pub enum Decoder {
     Float4,
     Float8,
     Numeric,
+    /// A `numeric` as text.
+    Digits,
     Text,
     Jsonb,
     Bytes,
@@ -55,6 +58,15 @@ impl Decoder {
         }
     }
 
+    /// For a whole field. The server makes text and exact numbers faster as text, and all else faster in binary.
+    pub fn cheapest(self) -> Self {
+        if self == Self::Numeric { Self::Digits } else { self }
+    }
+
+    pub fn format(&self) -> Format {
+        if matches!(self, Self::Text | Self::Digits) { Format::Text } else { Format::Binary }
+    }
+
     /// Pushes the commonest values by the shortest way. False: the value needs [`Self::decode`].
     #[inline(always)]
     pub fn try_push(&self, bytes: &[u8], out: &mut Run) -> bool {
@@ -62,8 +74,9 @@ impl Decoder {
         match self {
             Self::Int4 => int().is_some_and(|number| out.push(Value::Int(number.into()))),
             Self::Int8 => bytes.try_into().is_ok_and(|bytes| out.push(Value::Int(i64::from_be_bytes(bytes)))),
-            Self::Numeric => {
-                small_numeric(bytes).is_some_and(|(digits, scale)| out.push(Value::Decimal(digits, scale)))
+            Self::Digits => {
+                let Some((digits, scale)) = parse_small(bytes) else { return false };
+                out.push(Value::Decimal(digits, scale))
             }
             Self::Text => out.push(Value::Text(bytes.into())),
             Self::Bytes => out.push(Value::Bytes(bytes.into())),
@@ -94,6 +107,9 @@ impl Decoder {
                 Some((digits, scale)) => Value::Decimal(digits, scale),
                 None => Value::Number(numeric_text(bytes)?.into()),
             },
+            Self::Digits => {
+                parse_small(bytes).map_or(Value::Number(bytes.into()), |(digits, scale)| Value::Decimal(digits, scale))
+            }
             Self::Text => Value::Text(bytes.into()),
             Self::Jsonb => Value::Text(bytes.strip_prefix(&[1])?.into()),
             Self::Bytes => Value::Bytes(bytes.into()),
@@ -143,17 +159,10 @@ fn infinity(positive: bool) -> Value<'static> {
 pub struct Fields<'a>(&'a [u8]);
 
 impl<'a> Fields<'a> {
-    /// The fields of one `CopyData` message, and their number. The closing message has -1.
+    /// A row starts with the number of its fields.
     #[inline]
-    pub fn of_row(message: &'a [u8]) -> Option<(Self, i16)> {
-        let mut fields = Self(message);
-        // No row has as many fields as these two bytes would count.
-        if message.first() == Some(&b'P') {
-            fields.0 = message.strip_prefix(COPY_SIGNATURE)?.get(4..)?;
-            fields.next()?;
-        }
-        let count = i16::from_be_bytes(fields.take()?);
-        Some((fields, count))
+    pub fn of_row(row: &'a [u8]) -> Option<Self> {
+        row.get(2..).map(Self)
     }
 
     #[inline(always)]
@@ -284,7 +293,7 @@ mod tests {
         }
         let row = [&[0, 2][..], &words(&[4, 7, -1])].concat();
         crate::fuzz::damaged(&row, |row| {
-            Fields::of_row(row).is_some_and(|(mut fields, _)| fields.next().and(fields.next()).is_some())
+            Fields::of_row(row).is_some_and(|mut fields| fields.next().and(fields.next()).is_some())
         });
     }
 }

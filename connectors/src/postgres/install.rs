@@ -10,8 +10,8 @@ use tranche_proto::Mode;
 
 use super::Postgres;
 use super::catalog::native_column;
-use super::connect::has_state;
 use super::ddl::{Ddl, NewIndex, Optional, add_constraint, fitted};
+use super::wire::has_state;
 use crate::sql::{Intent, Pool, Route, Session, Writes, join, pour};
 
 /// Each build has its own `maintenance_work_mem`, and the server has other work.

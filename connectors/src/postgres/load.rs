@@ -1,6 +1,5 @@
 //! Writes one batch.
 
-use sqlx::AssertSqlSafe;
 use tranche_common::batch::Cells;
 use tranche_common::kind::Kind;
 use tranche_common::plan::Draft;
@@ -8,12 +7,13 @@ use tranche_common::schema::Column;
 use tranche_common::{Error, Result};
 
 use super::catalog::native_column;
-use super::connect::failed;
 use super::encode::{self, Form};
 use super::types::{JSONB, MONEY, OID};
-use super::{COPY_SIGNATURE, ENGINE, Postgres};
+use super::wire::Part;
+use super::{ENGINE, Postgres};
 use crate::sql::{Load, Route, Session, join};
 
+const COPY_SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0";
 /// The server parses one message while the next is encoded.
 const MESSAGE_BYTES: usize = 128 << 10;
 
@@ -71,7 +71,11 @@ impl Postgres {
             Self::table(route.loaded()),
             Self::list(route.names())
         );
-        let mut copy = self.driver().await?.copy_in_raw(&sql).await.map_err(failed)?;
+        let ahead = self.ask(&sql).await?;
+        self.pass_over(ahead).await?;
+        let Some(Part::WantsRows) = self.connection.part().await? else {
+            return Err(Error::failed("the server did not start the load"));
+        };
         let mut out = Vec::with_capacity(2 * MESSAGE_BYTES);
         if !route.as_text {
             out.extend_from_slice(&[COPY_SIGNATURE, &[0; 8]].concat());
@@ -80,22 +84,22 @@ impl Postgres {
             if route.as_text {
                 text_row(&mut out, &cells, row);
             } else if let Err(index) = binary_row(&mut out, &cells, &forms, row) {
-                copy.abort("a value is out of range").await.map_err(failed)?;
+                self.connection.settle().await?;
                 return Err(Error::data(format!(
                     "column `{}`: the value is past PostgreSQL's range",
                     columns[index].name
                 )));
             }
             if out.len() >= MESSAGE_BYTES {
-                copy.send(&out[..]).await.map_err(failed)?;
+                self.connection.load(&out, false).await?;
                 out.clear();
             }
         }
         if !route.as_text {
             out.extend_from_slice(&(-1i16).to_be_bytes());
         }
-        copy.send(out).await.map_err(failed)?;
-        copy.finish().await.map_err(failed)
+        self.connection.load(&out, true).await?;
+        self.answer(false).await.map(|(count, _)| count)
     }
 
     /// Needs no table of its own, so it runs on an account that can create none.
@@ -117,7 +121,7 @@ impl Postgres {
             Self::list(&route.merge_keys),
             if assignments.is_empty() { "NOTHING".to_owned() } else { format!("UPDATE SET {assignments}") },
         );
-        let mut query = sqlx::query(AssertSqlSafe(sql)).persistent(false);
+        let mut arrays = Vec::new();
         for (cells, column) in Cells::of_batch(rows)?.iter().zip(&route.columns) {
             let texts: Vec<_> = (0..rows.num_rows()).map(|row| encode::input(&cells.get(row))).collect();
             // The server's own refusal would not name the column.
@@ -127,9 +131,10 @@ impl Postgres {
                     column.name
                 )));
             }
-            query = query.bind(texts);
+            arrays.push(texts);
         }
-        query.execute(self.driver().await?).await.map(drop).map_err(failed)
+        self.alone().await?.ask_statement(&sql, &arrays, &[])?;
+        self.answer(false).await.map(drop)
     }
 }
 

@@ -1,10 +1,11 @@
-//! PostgreSQL 12 and later, through sqlx and `COPY`.
+//! PostgreSQL 12 and later.
 
 mod bundle;
 mod catalog;
 mod connect;
 mod ddl;
 mod decode;
+mod dial;
 mod encode;
 mod install;
 mod load;
@@ -14,14 +15,14 @@ mod sink;
 mod source;
 mod state;
 mod types;
+mod wire;
 
 use std::collections::HashMap;
 
-use sqlx::PgConnection;
 use tranche_common::schema::TableName;
 
 pub struct Postgres {
-    connection: PgConnection,
+    connection: wire::Connection,
     in_transaction: bool,
     /// Statements that wait for the next, each with its semicolon.
     deferred: String,
@@ -42,4 +43,3 @@ const PINNED: &str = "SET LOCAL TimeZone = 'UTC'; SET LOCAL DateStyle = 'ISO, MD
 /// Days and microseconds from 1970 to PostgreSQL's own epoch, 2000.
 const EPOCH_DAYS: i32 = 10_957;
 const EPOCH_MICROS: i64 = EPOCH_DAYS as i64 * tranche_common::value::time::DAY;
-const COPY_SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0";

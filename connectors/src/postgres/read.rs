@@ -1,7 +1,5 @@
-//! Reads one page with binary `COPY`, straight into the batch.
+//! Reads one page straight into the batch.
 
-use bytes::Bytes;
-use futures::TryStreamExt;
 use tranche_common::batch::{BLOCK_BYTES, Batcher, source_lanes};
 use tranche_common::kind::Kind;
 use tranche_common::range::{Key, KeyPart};
@@ -10,9 +8,9 @@ use tranche_common::source::{KeyColumn, SourceTable};
 use tranche_common::{Error, Result};
 
 use super::catalog::native_column;
-use super::connect::failed;
 use super::decode::{Decoder, Fields};
 use super::types::MONEY;
+use super::wire::Format;
 use super::{PINNED, Postgres};
 use crate::sql::select::{Selection, share_fields};
 use crate::sql::{Session, join};
@@ -50,7 +48,7 @@ fn field(column: &Column, wanted: &Kind) -> (String, Decoder) {
         Kind::Interval => matches!(wanted, Kind::Text { .. }),
         _ => *kind == Kind::Verbatim,
     };
-    let decoder = Decoder::new(&column.kind, base);
+    let decoder = Decoder::new(&column.kind, base).cheapest();
     match (&column.kind, wanted) {
         (_, Kind::Native) => (name, Decoder::Bytes),
         (kind, _) if *wanted == Kind::Verbatim || as_text(kind, wanted) => (text_form(&name), Decoder::Text),
@@ -108,10 +106,10 @@ impl Shape {
     }
 
     /// Takes the values of rows that `out` has ended.
-    fn push(&self, messages: &[Bytes], out: &mut Batcher) -> Option<()> {
+    fn push(&self, messages: &[&[u8]], out: &mut Batcher) -> Option<()> {
         let mut rows = Vec::with_capacity(messages.len());
         for message in messages {
-            rows.push(Fields::of_row(message)?.0);
+            rows.push(Fields::of_row(message)?);
         }
         for (lane, decoder) in &self.lanes {
             let careful = |fields: &mut Fields, out: &mut Batcher| {
@@ -134,7 +132,7 @@ impl Shape {
                     }
                 };
             }
-            push!(Int4, Int8, Numeric, Text, Bytes, Date, Timestamp, Instant)?;
+            push!(Int4, Int8, Digits, Text, Bytes, Date, Timestamp, Instant)?;
         }
         for mut fields in rows.into_iter().filter(|_| self.has_fingerprint) {
             out.add_fingerprint(u64::from_be_bytes(fields.next()??.try_into().ok()?));
@@ -142,15 +140,18 @@ impl Shape {
         Some(())
     }
 
-    /// Empties the block into `out`, and gives its last row.
-    fn take(&self, block: &mut Vec<Bytes>, out: &mut Batcher) -> Result<Option<Bytes>> {
-        self.push(block, out).ok_or_else(garbled)?;
-        Ok(block.drain(..).next_back())
+    fn formats(&self) -> Vec<Format> {
+        let mut formats = vec![Format::Binary; self.fields.len()];
+        let lanes = self.lanes.iter().enumerate().map(|(position, (_, decoder))| (position, decoder));
+        for (position, decoder) in self.key.iter().map(|(position, decoder)| (*position, decoder)).chain(lanes) {
+            formats[position] = decoder.format();
+        }
+        formats
     }
 
     fn cursor(&self, message: &[u8]) -> Result<Option<Key>> {
         let part = |(position, decoder): &(usize, Decoder)| {
-            let (mut fields, _) = Fields::of_row(message)?;
+            let mut fields = Fields::of_row(message)?;
             let bytes = std::iter::from_fn(|| fields.next()).nth(*position)??;
             Some(KeyPart::Text(decoder.decode(bytes)?.to_string()))
         };
@@ -206,37 +207,37 @@ impl Postgres {
         if is_own_transaction {
             self.begin_reading(snapshot).await?;
         }
-        let found = self.query(&format!("{}{}", Self::column_mark(table), if_unchanged(table)), &[]).await?;
-        // Binary `COPY` carries no types, so a changed one would be misread.
+        let shape = Shape::new(selection, limit.is_some(), out);
+        let fields = join(shape.fields.iter().enumerate(), ", ", |(index, sql)| format!("{sql} AS _tranche_{index}"));
+        let ahead = self.ask(&format!("{}{}", Self::column_mark(table), if_unchanged(table))).await?;
+        self.connection.ask_statement(&selection.query(&fields, limit), &[], &shape.formats())?;
+        self.pass_over(ahead).await?;
+        let (_, found) = self.answer(true).await?;
+        // A row carries no types, so a changed one would be misread.
         if !found.first().is_some_and(|row| table.marks.iter().any(|mark| mark == row.text(0))) {
             return Err(Error::changed("its columns were altered during the run"));
         }
-        let shape = Shape::new(selection, limit.is_some(), out);
-        let fields = join(shape.fields.iter().enumerate(), ", ", |(index, sql)| format!("{sql} AS _tranche_{index}"));
-        let copy = format!("COPY ({}) TO STDOUT (FORMAT binary)", selection.query(&fields, limit));
-        let mut messages = self.driver().await?.copy_out_raw(&copy).await.map_err(failed)?;
-        let (mut rows, mut last, mut block, mut bytes) = (0, None, Vec::new(), 0);
-        while let Some(message) = messages.try_next().await.map_err(failed)? {
-            let (_, 0..) = Fields::of_row(&message).ok_or_else(garbled)? else { continue };
-            let is_full = out.end_row(message.len());
-            (rows, bytes) = (rows + 1, bytes + message.len());
-            block.push(message);
-            if is_full || bytes >= BLOCK_BYTES {
-                (last, bytes) = (shape.take(&mut block, out)?, 0);
-            }
-            if let Some(message) = last.as_ref().filter(|_| is_full) {
-                out.send(shape.cursor(message)?).await?;
+        let (mut rows, mut cursor) = (0, None);
+        loop {
+            let (mut bytes, mut is_full) = (0, false);
+            let is_enough = |row: &[u8]| {
+                (bytes, is_full) = (bytes + row.len(), out.end_row(row.len()));
+                is_full || bytes >= BLOCK_BYTES
+            };
+            let block = self.connection.rows(is_enough).await?;
+            let Some(last) = block.last() else { break };
+            shape.push(&block, out).ok_or_else(garbled)?;
+            (rows, cursor) = (rows + block.len() as u64, shape.cursor(last)?);
+            if is_full {
+                out.send(cursor.clone()).await?;
             }
         }
-        let last = shape.take(&mut block, out)?.or(last);
-        drop(messages);
         // An older snapshot sees a truncated or rewritten table as empty.
         if found.len() == 1
             && let Some(name) = self.value(REWRITTEN, &[]).await?
         {
             return Err(Error::changed(format!("`{name}` was truncated or rewritten during the run")));
         }
-        let cursor = last.map(|message| shape.cursor(&message)).transpose()?.flatten();
         let ending = async { if is_own_transaction { self.execute("COMMIT").await } else { Ok(0) } };
         let (sent, ended) = tokio::join!(out.send(cursor.clone()), ending);
         sent.and(ended).map(|_| (rows, cursor))

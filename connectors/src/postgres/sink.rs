@@ -13,6 +13,7 @@ use tranche_proto::Mode;
 use super::catalog::native_column;
 use super::ddl::{Ddl, add_constraint};
 use super::install::needed_schema;
+use super::wire::has_state;
 use super::{ENGINE, PINNED, Postgres};
 use crate::sql::pour::Pour;
 use crate::sql::receipts::{Receipts, shut_out};
@@ -271,6 +272,6 @@ impl Writes for Postgres {
     }
 
     fn is_refused_in_transaction(error: &Error) -> bool {
-        super::connect::has_state(error, "25001")
+        has_state(error, "25001")
     }
 }

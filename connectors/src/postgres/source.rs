@@ -1,7 +1,6 @@
 //! PostgreSQL as a source.
 
 use async_trait::async_trait;
-use sqlx::{AssertSqlSafe, Row as _};
 use tranche_common::batch::{Batcher, Lane};
 use tranche_common::range::{Bounds, Cut, Key, KeyPart};
 use tranche_common::schema::TableName;
@@ -9,7 +8,6 @@ use tranche_common::source::{Access, Entry, EntryKind, KeyColumn, Listing, Sourc
 use tranche_common::{Error, Result};
 
 use super::Postgres;
-use super::connect::failed;
 use super::read::{FINGERPRINT, text_form};
 use crate::sql::select::Selection;
 use crate::sql::split::{MAX_PIECES, every_nth, pieces};
@@ -155,9 +153,8 @@ impl Reads for Postgres {
             return planned_rows(&self.value(&format!("{EXPLAIN} {query}"), &[]).await?.unwrap_or_default());
         }
         // A prepared statement, so that the user's text cannot hold a second one.
-        let explain = sqlx::query(AssertSqlSafe(format!("{EXPLAIN} {query}"))).persistent(false);
-        let plan = explain.fetch_one(self.driver().await?).await.and_then(|row| row.try_get_unchecked::<String, _>(0));
-        planned_rows(&plan.map_err(failed)?)
+        self.alone().await?.ask_statement(&format!("{EXPLAIN} {query}"), &[], &[])?;
+        planned_rows(self.answer(true).await?.1.first().map_or("", |row| row.text(0)))
     }
 
     async fn marks(&mut self, table: &SourceTable) -> Result<Vec<String>> {
@@ -180,7 +177,7 @@ impl Reads for Postgres {
         text_form(&column.sql)
     }
 
-    /// `COPY` takes no parameters. The server reads the literal as the column's own type.
+    /// The server reads the literal as the column's own type.
     fn operand(_table: &SourceTable, _column: &KeyColumn, part: &KeyPart, _parameters: &mut Vec<KeyPart>) -> String {
         Self::literal(&part.to_string())
     }

@@ -12,7 +12,7 @@ use crate::sql::join;
 pub const OID: u32 = 26;
 pub const MONEY: u32 = 790;
 pub const JSONB: u32 = 3802;
-const TEXT: u32 = 25;
+pub const TEXT: u32 = 25;
 const MAX_VARCHAR: u32 = 10_485_760;
 
 #[derive(Deserialize)]

@@ -62,8 +62,8 @@ impl Ftp {
         let mut control = Control::connect_with_stream(stream).map_err(failed)?.passive_stream_builder(data);
         if scheme == "ftps" {
             // A configuration of its own, since a server may demand this connection's TLS session for its data.
-            let config: ClientConfig =
-                tls::config(Checks::AuthorityAndName, self.address.option("ca"), None).map_err(io::Error::other)?;
+            let config: ClientConfig = tls::config(Checks::AuthorityAndName, &[self.address.option("ca").into()], None)
+                .map_err(io::Error::other)?;
             control = control.into_secure(RustlsConnector::from(Arc::new(config)), &host).map_err(failed)?;
         }
         control.set_mode(if peer.is_ipv6() { Mode::ExtendedPassive } else { Mode::Passive });

@@ -7,7 +7,8 @@ use mysql_common::proto::MySerialize;
 use tranche_common::{Error, Result};
 
 use super::Connection;
-use super::packets::{Io, Packets, broken, garbled, tls_failed};
+use super::packets::{Packets, broken, garbled, tls_failed};
+use crate::socket::Io;
 
 const LARGEST_PACKET: u32 = 1 << 30;
 const NONCE_BYTES: usize = 20;

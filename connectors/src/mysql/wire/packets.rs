@@ -5,17 +5,15 @@ use std::ops::Range;
 
 use futures::FutureExt;
 use mysql_common::constants::{Command, MAX_PAYLOAD_LEN};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tranche_common::{Error, Result};
 
 use crate::mysql::connect::refused;
+use crate::socket::Io;
 
 const READ_BYTES: usize = 256 << 10;
 /// No server sends a larger row.
 const LARGEST_PACKET: usize = 1 << 30;
-
-pub trait Io: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Io for T {}
 
 pub fn garbled() -> Error {
     Error::failed("the server's answer is not in MySQL's protocol")

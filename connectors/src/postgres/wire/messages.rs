@@ -1,0 +1,177 @@
+//! Cuts a stream into the protocol's messages. No call loses a byte when it is cut short.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::task::{Poll, ready};
+
+use bytes::{Buf, BytesMut};
+use postgres_protocol::message::backend::{DATA_ROW_TAG, Message};
+use tokio::io::{AsyncReadExt, AsyncWrite};
+use tokio_util::io::{poll_read_buf, poll_write_buf};
+use tranche_common::{Error, Result};
+
+use crate::socket::Io;
+
+const READ_BYTES: usize = 256 << 10;
+/// A tag, and a length that counts itself.
+const HEADER_BYTES: usize = 5;
+/// No server sends a larger row.
+const LARGEST_BODY: usize = 1 << 30;
+
+pub fn garbled() -> Error {
+    Error::passing("the server's answer is not in PostgreSQL's protocol")
+}
+
+pub fn tls_failed(cause: impl std::fmt::Display) -> Error {
+    Error::failed(format!("TLS failed: {cause}")).advise("`sslmode` and `sslrootcert` say what is checked")
+}
+
+pub fn broken(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::InvalidData => tls_failed(error),
+        _ => Error::passing(error.to_string()),
+    }
+}
+
+/// The first message's tag, and the length of its body.
+#[inline(always)]
+fn header(bytes: &[u8]) -> Option<(u8, usize)> {
+    let &[tag, length @ ..] = bytes.first_chunk::<HEADER_BYTES>()?;
+    Some((tag, u32::from_be_bytes(length).wrapping_sub(4) as usize))
+}
+
+pub struct Messages {
+    stream: Box<dyn Io>,
+    input: BytesMut,
+    /// How much of the input [`Self::rows`] has given out.
+    lent: usize,
+    output: BytesMut,
+}
+
+impl Messages {
+    pub fn new(stream: Box<dyn Io>) -> Self {
+        Self { stream, input: BytesMut::new(), lent: 0, output: BytesMut::new() }
+    }
+
+    /// Adds all that `write` writes, or nothing. It leaves with the next [`Self::flush`].
+    pub fn queue(&mut self, write: impl FnOnce(&mut BytesMut) -> io::Result<()>) -> Result<()> {
+        let start = self.output.len();
+        write(&mut self.output).map_err(|error| {
+            self.output.truncate(start);
+            Error::invalid(format!("PostgreSQL cannot be sent this: {error}"))
+        })
+    }
+
+    pub async fn flush(&mut self) -> Result<()> {
+        let flushing = poll_fn(|context| {
+            while self.output.has_remaining() {
+                match poll_write_buf(Pin::new(&mut self.stream), context, &mut self.output)? {
+                    Poll::Ready(0) => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                    Poll::Ready(_) => {}
+                    // A server whose notices nobody takes stops reading.
+                    Poll::Pending => {
+                        if ready!(poll_read_buf(Pin::new(&mut self.stream), context, &mut self.input))? == 0 {
+                            return Poll::Pending;
+                        }
+                    }
+                }
+            }
+            Pin::new(&mut self.stream).poll_flush(context)
+        });
+        flushing.await.map_err(broken)
+    }
+
+    /// Waits until the next message has come whole, and gives its tag.
+    async fn gather(&mut self) -> Result<u8> {
+        self.input.advance(std::mem::take(&mut self.lent));
+        if self.output.has_remaining() {
+            self.flush().await?;
+        }
+        loop {
+            let wanted = match header(&self.input) {
+                Some((_, length)) if length > LARGEST_BODY => return Err(garbled()),
+                Some((tag, length)) if HEADER_BYTES + length <= self.input.len() => return Ok(tag),
+                Some((_, length)) => HEADER_BYTES + length - self.input.len(),
+                None => HEADER_BYTES,
+            };
+            self.input.reserve(wanted.max(READ_BYTES / 2));
+            if self.stream.read_buf(&mut self.input).await.map_err(broken)? == 0 {
+                return Err(Error::passing("the connection was closed"));
+            }
+        }
+    }
+
+    pub async fn next(&mut self) -> Result<Message> {
+        self.gather().await?;
+        Message::parse(&mut self.input).ok().flatten().ok_or_else(garbled)
+    }
+
+    pub async fn is_row_next(&mut self) -> Result<bool> {
+        Ok(self.gather().await? == DATA_ROW_TAG)
+    }
+
+    /// The bodies of the next rows that have come whole, until `is_enough` says so.
+    #[inline]
+    pub fn rows(&mut self, mut is_enough: impl FnMut(&[u8]) -> bool) -> Vec<&[u8]> {
+        let (mut rows, mut rest) = (Vec::with_capacity(512), &self.input[self.lent..]);
+        while let Some((DATA_ROW_TAG, length)) = header(rest)
+            && let Some((row, later)) = rest[HEADER_BYTES..].split_at_checked(length)
+        {
+            rest = later;
+            rows.push(row);
+            if is_enough(row) {
+                break;
+            }
+        }
+        self.lent = self.input.len() - rest.len();
+        rows
+    }
+
+    /// Gives back the room that a very large message took.
+    pub fn shrink(&mut self) {
+        for buffer in [&mut self.input, &mut self.output] {
+            if buffer.is_empty() && buffer.try_reclaim(64 * READ_BYTES) {
+                *buffer = BytesMut::new();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+
+    fn message(tag: u8, body: &[u8]) -> Vec<u8> {
+        [&[tag][..], &(body.len() as u32 + 4).to_be_bytes(), body].concat()
+    }
+
+    #[tokio::test]
+    async fn rows_of_every_size_arrive_whole_however_the_stream_is_cut() {
+        let bodies = [0, 1, 300, READ_BYTES, 7, 3 * READ_BYTES + 1, 2].map(|size| vec![size as u8; size]);
+        let (mut near, far) = tokio::io::duplex(1003);
+        let stream: Vec<_> =
+            bodies.iter().flat_map(|body| message(DATA_ROW_TAG, body)).chain(message(b'I', b"")).collect();
+        tokio::spawn(async move { near.write_all(&stream).await });
+        let (mut messages, mut rows) = (Messages::new(Box::new(far)), Vec::new());
+        while messages.is_row_next().await.unwrap() {
+            rows.extend(messages.rows(|row| row.len() == 1).into_iter().map(<[u8]>::to_vec));
+        }
+        assert!(rows == bodies);
+        assert!(matches!(messages.next().await, Ok(Message::EmptyQueryResponse)));
+        assert_eq!(messages.next().await.err(), Some(Error::passing("the connection was closed")));
+    }
+
+    #[test]
+    fn a_damaged_stream_gives_messages_or_an_error() {
+        let stream = [message(DATA_ROW_TAG, b"\0\x01\0\0\0\x02hi"), message(b'C', b"SELECT 1\0"), message(b'Z', b"I")];
+        crate::fuzz::damaged(&stream.concat(), |stream| {
+            let mut messages = Messages::new(Box::new(io::Cursor::new(stream.to_vec())));
+            let has_row = messages.is_row_next().now_or_never().unwrap().is_ok() && messages.rows(|_| false).len() == 1;
+            (0..3).take_while(|_| messages.next().now_or_never().unwrap().is_ok()).count() == 2 && has_row
+        });
+    }
+}
