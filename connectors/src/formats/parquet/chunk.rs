@@ -19,6 +19,8 @@ use super::{Result, runs};
 
 const PAGE_ROWS: usize = 16 << 10;
 const PAGE_BYTES: usize = 1 << 20;
+/// No page's header is longer.
+const HEADER_BYTES: usize = 32;
 
 pub struct Chunk {
     column: ColumnDescPtr,
@@ -102,9 +104,11 @@ impl Chunk {
         Ok(())
     }
 
-    pub fn held_bytes(&self) -> usize {
+    /// About what it takes in the file, and in memory.
+    pub fn bytes(&self) -> (usize, usize) {
         let pages: usize = self.pages.iter().map(CompressedPage::compressed_size).sum();
-        pages + self.plain.len() + size_of_val(&self.places[..]) + self.values.held_bytes()
+        let (pages, (stored, held)) = (pages + self.plain.len() + size_of_val(&self.places[..]), self.values.bytes());
+        (pages + stored, pages + held)
     }
 
     /// Gives the pages, and what the footer says of them.
@@ -126,7 +130,7 @@ impl Chunk {
             .set_encodings(self.pages.iter().map(CompressedPage::encoding).chain([Encoding::RLE]).collect())
             .set_page_encoding_stats(alike.collect())
             .set_statistics(self.values.statistics(self.nulls));
-        let mut out = TrackedWrite::new(Vec::with_capacity(self.held_bytes()));
+        let mut out = TrackedWrite::new(Vec::with_capacity(self.bytes().0 + HEADER_BYTES * self.pages.len()));
         let (mut index, mut rows, mut plain_bytes) = (OffsetIndexBuilder::new(), 0, 0);
         for page in self.pages {
             let written = SerializedPageWriter::new(&mut out).write_page(page)?;

@@ -83,7 +83,7 @@ impl<K: Key> Dictionary<K> {
         self.slots[slot] = place;
         self.entries.push(key);
         if self.entries.len() * SLOTS_FOR_AN_ENTRY > self.slots.len() {
-            (self.slots, self.shift) = (vec![FREE; self.slots.len() << 2], self.shift - 2);
+            (self.slots, self.shift) = (vec![FREE; 2 * self.slots.len()], self.shift - 1);
             for (place, key) in self.entries.iter().enumerate() {
                 if let Err(slot) = self.find(key) {
                     self.slots[slot] = place as u16;

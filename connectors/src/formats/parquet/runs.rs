@@ -19,14 +19,14 @@ fn write_header(count: usize, is_packed: bool, out: &mut Vec<u8>) {
 /// The definition levels of a flat column, behind their length.
 pub fn write_levels(rows: usize, nulls: Option<NullBuffer>, out: &mut Vec<u8>) {
     let mut levels = Vec::new();
-    match nulls {
-        Some(nulls) => {
+    match nulls.filter(|nulls| nulls.null_count() > 0) {
+        Some(nulls) if nulls.null_count() < rows => {
             write_header(rows.div_ceil(8), true, &mut levels);
             levels.extend_from_slice(&nulls.inner().sliced()[..rows.div_ceil(8)]);
         }
-        None => {
+        all_or_none => {
             write_header(rows, false, &mut levels);
-            levels.push(1);
+            levels.push(all_or_none.is_none().into());
         }
     }
     out.extend((levels.len() as u32).to_le_bytes());

@@ -21,7 +21,8 @@ pub trait Values: Send + Sync {
     fn write_plain(&mut self, array: &dyn Array, out: &mut Vec<u8>);
     fn entries(&self) -> usize;
     fn write_dictionary(&mut self, out: &mut Vec<u8>);
-    fn held_bytes(&self) -> usize;
+    /// What the dictionary takes in the file, and in memory.
+    fn bytes(&self) -> (usize, usize);
     /// Of all that was written, plainly or as the dictionary.
     fn statistics(&self, nulls: u64) -> Statistics;
 }
@@ -101,8 +102,8 @@ impl<N: Number> Values for Numbers<N> {
         write_numbers(self.dictionary.entries(), &mut self.bounds, out);
     }
 
-    fn held_bytes(&self) -> usize {
-        self.dictionary.held_bytes()
+    fn bytes(&self) -> (usize, usize) {
+        (size_of_val(self.dictionary.entries()), self.dictionary.held_bytes())
     }
 
     fn statistics(&self, nulls: u64) -> Statistics {
@@ -149,8 +150,9 @@ fn padded(bytes: &[u8]) -> [u8; KEY_BYTES] {
 impl Key for TextKey {
     #[inline(always)]
     fn hash(&self) -> u64 {
-        let half = |low: u64, high: u64| scatter(low).rotate_left(26) ^ high;
-        scatter(half(half(self.0, self.1), half(self.2, self.3)))
+        let mixed =
+            (scatter(self.0) ^ self.1).rotate_left(26) ^ scatter(self.2).rotate_left(47) ^ self.3.rotate_left(13);
+        scatter(mixed)
     }
 }
 
@@ -221,8 +223,9 @@ impl Values for Texts {
         write_texts(self.entries.iter().map(AsRef::as_ref), &mut self.bounds, out);
     }
 
-    fn held_bytes(&self) -> usize {
-        self.dictionary.held_bytes() + size_of_val(&self.entries[..]) + self.entry_bytes
+    fn bytes(&self) -> (usize, usize) {
+        let held = self.dictionary.held_bytes() + size_of_val(&self.entries[..]) + self.entry_bytes;
+        (4 * self.entries.len() + self.entry_bytes, held)
     }
 
     fn statistics(&self, nulls: u64) -> Statistics {

@@ -19,7 +19,7 @@ use super::chunk::Chunk;
 /// A row group is held in memory until it is full, so these bound the memory of one copy.
 const GROUP_ROWS: usize = 128 << 10;
 const GROUP_BYTES: usize = 24 << 20;
-const DICTIONARY_SAMPLE: usize = 1024;
+const DICTIONARY_SAMPLE: usize = 4096;
 
 /// Who encodes one column of a row group.
 enum Column {
@@ -91,7 +91,7 @@ impl<W: Write + Send> Writer<W> {
                 }
             }
             (done, self.group_rows) = (done + part.num_rows(), self.group_rows + part.num_rows());
-            if self.group_rows == GROUP_ROWS || self.group_bytes() >= GROUP_BYTES {
+            if self.group_rows == GROUP_ROWS || self.group_bytes().0 >= GROUP_BYTES {
                 self.end_group()?;
             }
         }
@@ -115,21 +115,21 @@ impl<W: Write + Send> Writer<W> {
         Ok(group.close().map(drop)?)
     }
 
-    fn sum(&self, own: fn(&Chunk) -> usize, library: fn(&ArrowColumnWriter) -> usize) -> usize {
+    /// About what the open row group takes in the file, and in memory.
+    fn group_bytes(&self) -> (usize, usize) {
+        let add = |(stored, held), more: (usize, usize)| (stored + more.0, held + more.1);
+        let of_leaf = |writer: &ArrowColumnWriter| (writer.get_estimated_total_bytes(), writer.memory_size());
         let of_column = |column: &Column| match column {
-            Column::Own(chunk) => own(chunk),
-            Column::Library(writers) => writers.iter().map(library).sum(),
+            Column::Own(chunk) => chunk.bytes(),
+            Column::Library(writers) => writers.iter().map(of_leaf).fold((0, 0), add),
         };
-        self.group.iter().map(of_column).sum()
-    }
-
-    fn group_bytes(&self) -> usize {
-        self.sum(Chunk::held_bytes, ArrowColumnWriter::get_estimated_total_bytes)
+        self.group.iter().map(of_column).fold((0, 0), add)
     }
 
     /// About the file's size so far, and how much of that is held in memory.
     pub fn bytes(&self) -> (usize, usize) {
-        (self.file.bytes_written() + self.group_bytes(), self.sum(Chunk::held_bytes, ArrowColumnWriter::memory_size))
+        let (stored, held) = self.group_bytes();
+        (self.file.bytes_written() + stored, held)
     }
 
     pub fn finish(mut self) -> Result<W> {
@@ -147,9 +147,13 @@ fn repeats(values: &dyn Array) -> Result<bool> {
     }
     // NULLs are stored apart, with or without one.
     let rows: Vec<_> = (0..values.len()).filter(|row| values.is_valid(*row)).take(DICTIONARY_SAMPLE).collect();
-    let cells = Cells::new(values)?;
-    let distinct: HashSet<_> = rows.iter().map(|row| xxhash_rust::xxh3::xxh3_64(&cells.get(*row).to_bytes())).collect();
-    Ok(rows.is_empty() || distinct.len() * 10 < rows.len() * 9)
+    let (cells, mut seen, mut text) = (Cells::new(values)?, HashSet::with_capacity(rows.len()), Vec::new());
+    let mut repeated = rows.iter().filter(|row| {
+        text.clear();
+        cells.get(**row).write(&mut text);
+        !seen.insert(xxhash_rust::xxh3::xxh3_64(&text))
+    });
+    Ok(rows.is_empty() || repeated.nth(rows.len() / 10).is_some())
 }
 
 #[cfg(test)]

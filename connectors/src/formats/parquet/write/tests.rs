@@ -119,6 +119,14 @@ fn a_row_group_ends_at_its_rows_or_its_bytes() {
 }
 
 #[test]
+fn many_dictionaries_do_not_end_a_row_group_early() {
+    let column: ArrayRef = Arc::new(Int32Array::from_iter_values((0..6000).map(|row| row % 2100)));
+    let wide = RecordBatch::try_from_iter((0..400).map(|index| (index.to_string(), column.clone()))).unwrap();
+    let file = ParquetRecordBatchReaderBuilder::try_new(written(&[wide.clone(), wide], Compression::None)).unwrap();
+    assert_eq!(file.metadata().num_row_groups(), 1);
+}
+
+#[test]
 fn a_long_text_that_nothing_short_is_above_has_no_bounds() {
     let highest = batch(Arc::new(StringArray::from(vec![char::MAX.to_string().repeat(20)])));
     let file = ParquetRecordBatchReaderBuilder::try_new(written(&[highest], Compression::None)).unwrap();
