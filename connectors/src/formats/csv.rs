@@ -10,6 +10,7 @@ use super::records::{MOST_COLUMNS, MOST_ROW_BYTES, Record, Records, Token, too_l
 use super::stretch::{Stretch, stretches};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const SNIFFED_BYTES: u64 = 64 << 10;
 const SKIP: &str = "If lines stand above the header, skip them with `readAs: {skipRows: N}`";
 
@@ -27,6 +28,9 @@ pub struct Reader<R> {
     line: u64,
     /// The row that was read to count the columns of a file with no header.
     first: Option<Record>,
+    /// These three are of the last row: its text, where its fields end without their quotes, and which had any.
+    raw: Vec<u8>,
+    ends: Vec<usize>,
     quoted: Vec<bool>,
 }
 
@@ -91,6 +95,8 @@ impl<R: BufRead> Reader<R> {
             is_own,
             line,
             first: None,
+            raw: Vec::new(),
+            ends: vec![0; MOST_COLUMNS + 1],
             quoted: Vec::new(),
         };
         let mut header = Record::default();
@@ -136,7 +142,6 @@ impl<R: BufRead> Reader<R> {
     fn fields(&mut self, record: &mut Record) -> io::Result<bool> {
         record.fields.clear();
         self.quoted.clear();
-        let (mut start, mut end, mut quotes, mut first_byte) = (0, 0, 0, None);
         while let [byte @ (b'\r' | b'\n'), ..] = *self.text.fill_buf()? {
             self.text.consume(1);
             self.line += u64::from(byte == b'\n');
@@ -145,6 +150,8 @@ impl<R: BufRead> Reader<R> {
             }
         }
         record.line = self.line;
+        self.raw.clear();
+        let (mut end, mut count, lines_before) = (0, 0, self.parser.line());
         loop {
             if end == record.data.len() {
                 record.data.resize(
@@ -156,39 +163,46 @@ impl<R: BufRead> Reader<R> {
                 );
             }
             let input = self.text.fill_buf()?;
-            // With room for one end it stops after each field, and is faster than `read_field`.
-            let (step, read, written, ended) = self.parser.read_record(input, &mut record.data[end..], &mut [0]);
-            first_byte = first_byte.or(input[..read].first().copied());
-            if first_byte == Some(b'"') {
-                quotes += input[..read].iter().filter(|byte| **byte == b'"').count();
-                self.line += input[..read].iter().filter(|byte| **byte == b'\n').count() as u64;
-            } else {
-                self.line += u64::from(input[..read].last() == Some(&b'\n'));
-            }
+            let (step, read, written, ended) =
+                self.parser.read_record(input, &mut record.data[end..], &mut self.ends[count..]);
+            self.raw.extend_from_slice(&input[..read]);
             self.text.consume(read);
-            end += written;
+            (end, count) = (end + written, count + ended);
             match step {
                 ReadRecordResult::End => return Ok(false),
-                _ if ended == 0 => {}
-                _ if quotes % 2 == 1 => {
+                _ if count > MOST_COLUMNS => return Err(wrong(record.line, "it has more than 4,096 fields")),
+                ReadRecordResult::Record => break,
+                _ => {}
+            }
+        }
+        self.line += self.parser.line() - lines_before;
+        self.find_quotes(count, record).map(|()| true)
+    }
+
+    /// Walks the row's text beside its fields, since the parser does not tell which were quoted.
+    fn find_quotes(&mut self, count: usize, record: &mut Record) -> io::Result<()> {
+        let is_mark_dropped =
+            self.raw.starts_with(BYTE_ORDER_MARK) && !record.data[..self.ends[0]].starts_with(BYTE_ORDER_MARK);
+        let (mut start, mut raw) = (0, &self.raw[if is_mark_dropped { BYTE_ORDER_MARK.len() } else { 0 }..]);
+        for (index, &end) in self.ends[..count].iter().enumerate() {
+            let (is_quoted, mut length) = (raw.first() == Some(&b'"'), end - start);
+            if is_quoted {
+                // The parser drops nothing of a field but quotes.
+                let others = record.data[start..end].iter().filter(|byte| **byte != b'"').count();
+                let mut places = (0..raw.len()).filter(|place| raw[*place] != b'"');
+                length = places.nth(others).unwrap_or(raw.len());
+                if (length - others) % 2 == 1 {
                     return Err(wrong(
                         record.line,
                         "a quote is never closed. One inside a quoted field is written twice",
                     ));
                 }
-                _ if record.fields.len() == MOST_COLUMNS => {
-                    return Err(wrong(record.line, "it has more than 4,096 fields"));
-                }
-                _ => {
-                    record.fields.push((record.fields.len(), Token::Bare, std::mem::replace(&mut start, end)..end));
-                    self.quoted.push(first_byte.take() == Some(b'"'));
-                    quotes = 0;
-                    if step == ReadRecordResult::Record {
-                        return Ok(true);
-                    }
-                }
             }
+            record.fields.push((index, Token::Bare, start..end));
+            self.quoted.push(is_quoted);
+            (start, raw) = (end, raw.get(length + 1..).unwrap_or_default());
         }
+        Ok(())
     }
 }
 
@@ -223,10 +237,12 @@ impl<R: BufRead> Records for Reader<R> {
             return Ok(true);
         }
         fields.truncate(self.names.len());
-        fields.retain_mut(|(index, _, span)| {
-            span.start += usize::from(self.is_spaced && *index > 0 && data[span.clone()].starts_with(b" "));
-            self.quoted[*index] || data[span.clone()] != self.null_text
-        });
+        if self.is_spaced || fields.iter().any(|(.., span)| span.len() == self.null_text.len()) {
+            fields.retain_mut(|(index, _, span)| {
+                span.start += usize::from(self.is_spaced && *index > 0 && data[span.clone()].starts_with(b" "));
+                self.quoted[*index] || data[span.clone()] != self.null_text
+            });
+        }
         Ok(true)
     }
 
@@ -295,6 +311,16 @@ mod tests {
             assert_eq!((outcome.map_err(|error| error.to_string()), pieces), (expected, whole), "{text:?}");
         }
         assert!(cut > 2000, "{cut}");
+    }
+
+    #[test]
+    fn an_empty_string_is_told_from_null_beside_any_quotes() {
+        for (field, text) in
+            [("\"\"\"\"", "\""), ("\"x\"\"\"", "x\""), ("\"x\"y", "xy"), ("x\"", "x\""), ("\",\n\"", ",\n")]
+        {
+            let rows = read(&format!("a,b,c,d\n{field},,\"\",{field}\n\"\",{field},,"), true).unwrap();
+            assert_eq!(rows, format!("a={text} c= d={text}/a= b={text}"));
+        }
     }
 
     #[test]
