@@ -16,6 +16,7 @@ use crate::scheduler::{Errand, Policy, bundle_size};
 pub struct Errands {
     actor: Actor,
     session: String,
+    is_handed_over: bool,
     pub job: Job,
     /// The run that they are part of, and the only worker that can read its source.
     run: Option<(String, Option<String>)>,
@@ -39,12 +40,12 @@ impl Errands {
 
     /// For planning the run with this id, which is not running.
     pub fn ahead_of(run: String, actor: &Actor, job: Job) -> Self {
-        Self { actor: actor.clone(), session: run, job, run: None }
+        Self { actor: actor.clone(), session: run, is_handed_over: false, job, run: None }
     }
 
     /// Leaves the connections open for that run, which closes them when it stops.
     pub fn hand_over(mut self) {
-        self.session.clear();
+        self.is_handed_over = true;
     }
 
     /// They count against the run's `parallelCopies` and `limits`, and use its connections.
@@ -126,7 +127,7 @@ impl Errands {
 impl Drop for Errands {
     fn drop(&mut self) {
         let session = std::mem::take(&mut self.session);
-        if !session.is_empty() {
+        if !self.is_handed_over {
             self.actor.tell(move |desk| desk.scheduler.end_session(&session));
         }
     }
