@@ -29,6 +29,16 @@ fn a_password_is_proven_in_each_way_and_from_each_place(server: Server) {
     }
 }
 
+#[test]
+fn a_password_that_is_hashed_many_times_logs_in() {
+    let rig = Rig::new(Server::Postgres18, Server::Files);
+    rig.source.sql(
+        "SET scram_iterations = 200000; SET password_encryption = 'scram-sha-256'; \
+         DROP ROLE IF EXISTS careful; CREATE ROLE careful LOGIN PASSWORD 'secret'",
+    );
+    rig.tranche(&["ls", &rig.source.url.replace("tranche:", "careful:")]).succeeded();
+}
+
 on!(a_client_certificate_logs_in: Postgres15, Postgres18);
 fn a_client_certificate_logs_in(server: Server) {
     let rig = Rig::new(server, Server::Files);
@@ -37,6 +47,10 @@ fn a_client_certificate_logs_in(server: Server) {
     rig.tranche(&["ls", &format!("{url}?sslcert={pem}&sslkey={key}")]).succeeded();
     let texts = [&pem, &key].map(|path| std::fs::read_to_string(path).unwrap());
     rig.start_with(&["ls", &url], &[("PGSSLCERT", &texts[0]), ("PGSSLKEY", &texts[1])]).wait().succeeded();
+    let one_line = format!("Bag Attributes\n{}", texts[1].replace('\n', " "));
+    let refused = rig.start_with(&["ls", &url], &[("PGSSLCERT", &pem), ("PGSSLKEY", &one_line)]).wait();
+    assert!(refused.stderr.len() < 400, "{}", refused.stderr);
+    refused.exited(2, &["PEM"]);
     rig.tranche(&["ls", &format!("{url}?sslcert={pem}")]).exited(2, &["`sslcert` and `sslkey` go together"]);
     rig.tranche(&["ls", &url]).exited(1, &["requires a valid client certificate"]);
 }

@@ -98,11 +98,15 @@ impl<'a> From<Option<&'a str>> for Authority<'a> {
 
 /// `pem` is a file's path, or else its text.
 fn read_pem<T: PemObject>(pem: &str) -> Result<Vec<T>> {
-    let (name, items) = match pem.trim_start().starts_with("-----BEGIN") {
-        true => ("the given text", T::pem_slice_iter(pem.as_bytes()).collect()),
-        false => (pem, T::pem_file_iter(pem).and_then(Iterator::collect::<Result<_, _>>)),
-    };
-    items.map_err(|error| Error::invalid(format!("cannot read {name} as PEM: {error}")))
+    if pem.contains("-----BEGIN") {
+        // The library's error would quote a line of the key.
+        let items = T::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>();
+        return items.map_err(|_| {
+            Error::invalid("a certificate or key that is given as text is not PEM. Keep its line breaks")
+        });
+    }
+    let items = T::pem_file_iter(pem).and_then(Iterator::collect);
+    items.map_err(|error| Error::invalid(format!("cannot read {pem} as PEM: {error}")))
 }
 
 /// `identity` is a certificate and its key.

@@ -15,8 +15,8 @@ use super::wire::{Connection, encrypted};
 use crate::socket::{self, Io};
 use crate::tls::{self, Authority, Checks};
 
-const SETTINGS: [(&str, &str); 4] =
-    [("client_encoding", "UTF8"), ("DateStyle", "ISO, MDY"), ("TimeZone", "UTC"), ("extra_float_digits", "2")];
+/// A pooler such as PgBouncer refuses most others.
+const SETTINGS: [(&str, &str); 3] = [("client_encoding", "UTF8"), ("DateStyle", "ISO, MDY"), ("TimeZone", "UTC")];
 
 fn options(address: &Address, host: &str, port: Option<u16>) -> Result<PgConnectOptions> {
     let mut url = url::Url::parse("postgres:///").map_err(|error| Error::failed(error.to_string()))?;

@@ -3,15 +3,14 @@
 use bytes::BytesMut;
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::authentication::md5_hash;
-use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256};
 use postgres_protocol::message::backend::Message;
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_rustls::TlsConnector;
 use tranche_common::{Error, Result};
 
-use super::Connection;
 use super::messages::{Messages, broken, garbled, tls_failed};
+use super::{Connection, scram};
 use crate::socket::Io;
 
 /// Asks the server for TLS. `connector` is called only if it agrees.
@@ -53,7 +52,7 @@ impl Connection {
                 Message::AuthenticationCleartextPassword => password.to_owned(),
                 Message::AuthenticationMd5Password(body) => md5_hash(user.as_bytes(), password.as_bytes(), body.salt()),
                 Message::AuthenticationSasl(body) => {
-                    if !body.mechanisms().any(|name| Ok(name == SCRAM_SHA_256)).map_err(|_| garbled())? {
+                    if !body.mechanisms().any(|name| Ok(name == scram::NAME)).map_err(|_| garbled())? {
                         return Err(unknown_method());
                     }
                     connection.scram(password).await?;
@@ -67,13 +66,16 @@ impl Connection {
     }
 
     async fn scram(&mut self, password: &str) -> Result<()> {
-        let unproven = |error| Error::denied(format!("the server did not prove that it knows the password: {error}"));
-        let mut scram = ScramSha256::new(password.as_bytes(), ChannelBinding::unsupported());
-        self.messages.queue(|out| frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), out))?;
-        let Message::AuthenticationSaslContinue(body) = self.next().await? else { return Err(garbled()) };
-        scram.update(body.data()).map_err(unproven)?;
-        self.messages.queue(|out| frontend::sasl_response(scram.message(), out))?;
-        let Message::AuthenticationSaslFinal(body) = self.next().await? else { return Err(garbled()) };
-        scram.finish(body.data()).map_err(unproven)
+        let opening = scram::opening(&uuid::Uuid::new_v4().simple().to_string());
+        self.messages.queue(|out| frontend::sasl_initial_response(scram::NAME, opening.as_bytes(), out))?;
+        let Message::AuthenticationSaslContinue(challenge) = self.next().await? else { return Err(garbled()) };
+        let (reply, expected) = scram::reply(&opening, challenge.data(), password).ok_or_else(|| {
+            Error::failed("the server's SCRAM challenge is malformed, or has over 10 million iterations")
+        })?;
+        self.messages.queue(|out| frontend::sasl_response(reply.as_bytes(), out))?;
+        match self.next().await? {
+            Message::AuthenticationSaslFinal(proof) if proof.data() == expected.as_bytes() => Ok(()),
+            _ => Err(Error::denied("the server did not prove that it knows the password")),
+        }
     }
 }

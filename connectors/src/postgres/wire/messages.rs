@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::task::{Poll, ready};
 
 use bytes::{Buf, BytesMut};
-use postgres_protocol::message::backend::{DATA_ROW_TAG, Message};
+use postgres_protocol::message::backend::{DATA_ROW_TAG, Message, NOTICE_RESPONSE_TAG};
 use tokio::io::{AsyncReadExt, AsyncWrite};
 use tokio_util::io::{poll_read_buf, poll_write_buf};
 use tranche_common::{Error, Result};
@@ -63,21 +63,36 @@ impl Messages {
         })
     }
 
+    fn pass_over_notices(&mut self) {
+        self.input.advance(std::mem::take(&mut self.lent));
+        while let Some((NOTICE_RESPONSE_TAG, length)) = header(&self.input)
+            && HEADER_BYTES + length <= self.input.len()
+        {
+            self.input.advance(HEADER_BYTES + length);
+        }
+        self.input.reserve(READ_BYTES / 2);
+    }
+
     pub async fn flush(&mut self) -> Result<()> {
         let flushing = poll_fn(|context| {
-            while self.output.has_remaining() {
-                match poll_write_buf(Pin::new(&mut self.stream), context, &mut self.output)? {
-                    Poll::Ready(0) => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                    Poll::Ready(_) => {}
+            loop {
+                let stream = Pin::new(&mut self.stream);
+                let is_flushed = match self.output.has_remaining() {
+                    true => poll_write_buf(stream, context, &mut self.output)?.map(|_| false),
+                    false => stream.poll_flush(context)?.map(|()| true),
+                };
+                match is_flushed {
+                    Poll::Ready(true) => return Poll::Ready(Ok(())),
+                    Poll::Ready(false) => {}
                     // A server whose notices nobody takes stops reading.
                     Poll::Pending => {
+                        self.pass_over_notices();
                         if ready!(poll_read_buf(Pin::new(&mut self.stream), context, &mut self.input))? == 0 {
-                            return Poll::Pending;
+                            return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
                         }
                     }
                 }
             }
-            Pin::new(&mut self.stream).poll_flush(context)
         });
         flushing.await.map_err(broken)
     }
@@ -163,6 +178,22 @@ mod tests {
         assert!(rows == bodies);
         assert!(matches!(messages.next().await, Ok(Message::EmptyQueryResponse)));
         assert_eq!(messages.next().await.err(), Some(Error::passing("the connection was closed")));
+    }
+
+    #[tokio::test]
+    async fn notices_are_taken_while_a_write_or_its_flush_waits() {
+        // The buffer stands for that of TLS, which takes a short write whole.
+        for bytes in [1000, 100_000] {
+            let (mut server, client) = tokio::io::duplex(64);
+            let mut messages = Messages::new(Box::new(tokio::io::BufWriter::new(client)));
+            messages.output.resize(bytes, 1);
+            let serve = async {
+                server.write_all(&message(NOTICE_RESPONSE_TAG, &[0; 100]).repeat(50)).await.unwrap();
+                server.read_exact(&mut vec![0; bytes]).await.unwrap()
+            };
+            assert_eq!(tokio::join!(messages.flush(), serve), (Ok(()), bytes));
+            assert!(messages.input.len() < 500);
+        }
     }
 
     #[test]

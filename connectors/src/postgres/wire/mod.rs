@@ -4,6 +4,7 @@
 mod login;
 mod messages;
 mod refusal;
+mod scram;
 
 use std::io;
 

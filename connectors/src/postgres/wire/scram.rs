@@ -1,0 +1,59 @@
+//! SCRAM-SHA-256, as in RFC 7677. `postgres_protocol`'s refuses the iterations that careful servers are set to.
+
+use std::num::NonZeroU32;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use ring::{digest, hmac, pbkdf2};
+
+pub const NAME: &str = "SCRAM-SHA-256";
+/// More would keep a thread busy for longer than a connection may take.
+const MOST_ITERATIONS: u32 = 10_000_000;
+
+/// The server takes the user from the start of the connection.
+pub fn opening(nonce: &str) -> String {
+    format!("n,,n=,r={nonce}")
+}
+
+/// The reply to the server's challenge, and what a server that knows the password says to that.
+pub fn reply(opening: &str, challenge: &[u8], password: &str) -> Option<(String, String)> {
+    let (bare, challenge) = (opening.strip_prefix("n,,")?, str::from_utf8(challenge).ok()?);
+    let mut parts = challenge.split(',');
+    let mut part = |name: &str| parts.next()?.strip_prefix(name);
+    let (nonce, salt, iterations) = (part("r=")?, BASE64_STANDARD.decode(part("s=")?).ok()?, part("i=")?);
+    let iterations = iterations.parse().ok().filter(|count: &NonZeroU32| count.get() <= MOST_ITERATIONS)?;
+    nonce.strip_prefix(bare.split_once(",r=")?.1)?;
+    // The server too takes a password as it is if it cannot be normalised.
+    let (password, mut salted) = (stringprep::saslprep(password).unwrap_or(password.into()), [0; 32]);
+    pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, iterations, &salt, password.as_bytes(), &mut salted);
+    let sign = |key: &[u8], text: &str| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), text.as_bytes());
+    let (client_key, server_key) = (sign(&salted, "Client Key"), sign(&salted, "Server Key"));
+    let start = format!("c=biws,r={nonce}");
+    let exchange = format!("{bare},{challenge},{start}");
+    let signature = sign(digest::digest(&digest::SHA256, client_key.as_ref()).as_ref(), &exchange);
+    let proof: Vec<_> = client_key.as_ref().iter().zip(signature.as_ref()).map(|(key, mask)| key ^ mask).collect();
+    let expected = BASE64_STANDARD.encode(sign(server_key.as_ref(), &exchange));
+    Some((format!("{start},p={}", BASE64_STANDARD.encode(proof)), format!("v={expected}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_example_of_the_standard_gives_its_proofs() {
+        let nonce = "rOprNGfwEbeRWgbNEkqO%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0";
+        let challenge = format!("r={nonce},s=W22ZaJ0SNY7soEsUEjb6gQ==,i=4096");
+        let (proof, expected) = reply("n,,n=user,r=rOprNGfwEbeRWgbNEkqO", challenge.as_bytes(), "pencil").unwrap();
+        assert_eq!(proof, format!("c=biws,r={nonce},p=dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ="));
+        assert_eq!(expected, "v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=");
+    }
+
+    #[test]
+    fn a_challenge_to_another_nonce_or_without_end_gets_no_reply() {
+        for challenge in ["r=theirs,s=AAAA,i=1", "r=ours+,s=AAAA,i=4000000000", "r=ours+,s=AAAA,i=0"] {
+            assert_eq!(reply(&opening("ours"), challenge.as_bytes(), "secret"), None, "{challenge}");
+        }
+        crate::fuzz::damaged(b"r=ours+,s=AAAA,i=1", |challenge| reply(&opening("ours"), challenge, "secret").is_some());
+    }
+}
