@@ -61,7 +61,7 @@ def _measure(copy: LongCopy, rows: int, options: Options) -> Figures:
     sink.recreate()
     settle()
     with running_cluster({"source": source.url, "sink": sink.url, "mode": "replace"}, workers=3, slots=4) as cluster:
-        figures = _copy_with_kills(cluster, rows, options.timeout)
+        figures = _copy_with_kills(cluster, sink, rows, options.timeout)
         # Read before verifying, which would raise the peaks.
         figures["worker_peak_mib"] = cluster.workers_peak_mib()
         figures["coordinator_peak_mib"] = cluster.peak_mib(cluster.coordinator)
@@ -77,16 +77,16 @@ def _measure(copy: LongCopy, rows: int, options: Options) -> Figures:
     return figures
 
 
-def _copy_with_kills(cluster: Cluster, rows: int, timeout: float) -> Figures:
+def _copy_with_kills(cluster: Cluster, sink: End, rows: int, timeout: float) -> Figures:
     first_row = first_checkpoint = None
     kills = 0
     with psycopg.connect(server("postgres").url, autocommit=True) as postgres:
         started = time.monotonic()
         copy = cluster.start("run", cluster.job_file)
-        # Tranche counts a row only at a checkpoint. PostgreSQL is at one end of each copy, and sees it move.
+        # Tranche counts a row only at a checkpoint, so the sink is asked. A file is made for its first rows.
         moving = "SELECT 1 FROM pg_stat_progress_copy WHERE tuples_processed > 0"
         while first_row is None and not has_ended(copy, 0.02) and time.monotonic() < started + timeout:
-            if postgres.execute(moving).fetchone():
+            if postgres.execute(moving).fetchone() if sink.is_database else any(sink.folder.rglob("*part-*")):
                 first_row = time.monotonic() - started
     while kills < len(KILL_AT_SHARES) and not has_ended(copy, 0.25) and time.monotonic() < started + timeout:
         written = sum(one["rowsWritten"] for one in cluster.listing("runs") or ())
