@@ -21,7 +21,24 @@ use crate::{Error, Result};
 const BATCH_BYTES: usize = 4 << 20;
 
 /// A reader that takes rows lane by lane gathers about this much of them, which stays in the processor's cache.
-pub const BLOCK_BYTES: usize = 32 << 10;
+const BLOCK_BYTES: usize = 32 << 10;
+
+/// The rows that a reader gathers for [`Batcher::push_next`].
+#[derive(Default)]
+pub struct Block {
+    bytes: usize,
+    /// The batch must be sent once they are pushed.
+    pub fills_batch: bool,
+}
+
+impl Block {
+    /// Calls [`Batcher::end_row`]. True: the block takes no more rows.
+    #[inline]
+    pub fn end_row(&mut self, bytes: usize, out: &mut Batcher) -> bool {
+        (self.bytes, self.fills_batch) = (self.bytes + bytes, out.end_row(bytes));
+        self.fills_batch || self.bytes >= BLOCK_BYTES
+    }
+}
 
 /// One column of the batches: where its values come from and what they must become.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! Reads one page in the binary protocol, which keeps every bit of a float.
 
-use tranche_common::batch::{BLOCK_BYTES, Batcher, Run, source_lanes};
+use tranche_common::batch::{Batcher, Block, Run, source_lanes};
 use tranche_common::kind::Kind;
 use tranche_common::range::{Key, KeyPart};
 use tranche_common::schema::Column;
@@ -207,17 +207,13 @@ impl MySql {
         };
         let (mut count, mut last) = (0, Vec::new());
         loop {
-            let (mut bytes, mut is_full) = (0, false);
-            let is_enough = |row: &[u8]| {
-                (bytes, is_full) = (bytes + row.len(), out.end_row(row.len() + 3 * lanes.len()));
-                is_full || bytes >= BLOCK_BYTES
-            };
-            let rows = self.connection.rows(is_enough).await?;
+            let mut block = Block::default();
+            let rows = self.connection.rows(|row| block.end_row(row.len() + 3 * lanes.len(), out)).await?;
             let Some(&row) = rows.last() else { break };
             push_rows(&rows, &layouts, &lanes, out).ok_or_else(garbled)?;
             count += rows.len() as u64;
             row.clone_into(&mut last);
-            if is_full {
+            if block.fills_batch {
                 out.send(cursor(&last)?).await?;
             }
         }

@@ -1,6 +1,6 @@
 //! Reads one page straight into the batch.
 
-use tranche_common::batch::{BLOCK_BYTES, Batcher, source_lanes};
+use tranche_common::batch::{Batcher, Block, source_lanes};
 use tranche_common::kind::Kind;
 use tranche_common::range::{Key, KeyPart};
 use tranche_common::schema::Column;
@@ -219,16 +219,12 @@ impl Postgres {
         }
         let (mut rows, mut cursor) = (0, None);
         loop {
-            let (mut bytes, mut is_full) = (0, false);
-            let is_enough = |row: &[u8]| {
-                (bytes, is_full) = (bytes + row.len(), out.end_row(row.len()));
-                is_full || bytes >= BLOCK_BYTES
-            };
-            let block = self.connection.rows(is_enough).await?;
-            let Some(last) = block.last() else { break };
-            shape.push(&block, out).ok_or_else(garbled)?;
-            (rows, cursor) = (rows + block.len() as u64, shape.cursor(last)?);
-            if is_full {
+            let mut block = Block::default();
+            let messages = self.connection.rows(|row| block.end_row(row.len(), out)).await?;
+            let Some(last) = messages.last() else { break };
+            shape.push(&messages, out).ok_or_else(garbled)?;
+            (rows, cursor) = (rows + messages.len() as u64, shape.cursor(last)?);
+            if block.fills_batch {
                 out.send(cursor.clone()).await?;
             }
         }

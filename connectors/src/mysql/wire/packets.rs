@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tranche_common::{Error, Result};
 
 use crate::mysql::connect::refused;
-use crate::socket::Io;
+use crate::socket::{self, Io};
 
 const READ_BYTES: usize = 256 << 10;
 /// No server sends a larger row.
@@ -24,10 +24,7 @@ pub fn tls_failed(cause: impl std::fmt::Display) -> Error {
 }
 
 pub fn broken(error: io::Error) -> Error {
-    match error.kind() {
-        io::ErrorKind::InvalidData => tls_failed(error),
-        _ => Error::passing(error.to_string()),
-    }
+    socket::fault(error, tls_failed)
 }
 
 pub struct Packets {

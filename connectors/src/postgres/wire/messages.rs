@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWrite};
 use tokio_util::io::{poll_read_buf, poll_write_buf};
 use tranche_common::{Error, Result};
 
-use crate::socket::Io;
+use crate::socket::{self, Io};
 
 const READ_BYTES: usize = 256 << 10;
 /// A tag, and a length that counts itself.
@@ -28,10 +28,7 @@ pub fn tls_failed(cause: impl std::fmt::Display) -> Error {
 }
 
 pub fn broken(error: io::Error) -> Error {
-    match error.kind() {
-        io::ErrorKind::InvalidData => tls_failed(error),
-        _ => Error::passing(error.to_string()),
-    }
+    socket::fault(error, tls_failed)
 }
 
 /// The first message's tag, and the length of its body.
@@ -158,11 +155,8 @@ mod tests {
     use futures::FutureExt;
     use tokio::io::AsyncWriteExt;
 
+    use super::super::tests::message;
     use super::*;
-
-    fn message(tag: u8, body: &[u8]) -> Vec<u8> {
-        [&[tag][..], &(body.len() as u32 + 4).to_be_bytes(), body].concat()
-    }
 
     #[tokio::test]
     async fn rows_of_every_size_arrive_whole_however_the_stream_is_cut() {

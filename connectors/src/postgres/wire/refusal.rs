@@ -22,7 +22,7 @@ pub fn of(body: &ErrorResponseBody) -> Error {
     let column = field(b'W').and_then(|context| context.split_once(", column ")?.1.split([':', '\n']).next());
     let column = column.map(|column| format!("column `{column}`: ")).unwrap_or_default();
     let detail = field(b'D').map(|detail| format!(": {:.300}", detail.trim_end_matches('.'))).unwrap_or_default();
-    let error = Error::new(kind, format!("{column}{}{detail} (SQLSTATE {code})", message));
+    let error = Error::new(kind, format!("{column}{message}{detail} (SQLSTATE {code})"));
     match code {
         "57014" if kind == ErrorKind::Failed => {
             error.advise("Lower `batchRows`, or raise the server's statement_timeout")
