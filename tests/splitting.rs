@@ -23,6 +23,18 @@ fn no_range_of_a_skewed_key_holds_more_than_twice_its_share(server: Server) {
     assert!(rows.iter().all(|rows| *rows <= 4000) && rows.len() < 100, "{rows:?}");
 }
 
+on!(a_table_for_which_the_servers_buffer_is_widened_arrives_whole: MariaDb, MySql);
+fn a_table_for_which_the_servers_buffer_is_widened_arrives_whole(server: Server) {
+    let rig = Rig::new(server, Server::Sqlite);
+    rig.source.sql(&format!(
+        "CREATE TABLE t (id int PRIMARY KEY, note varchar(3000)); INSERT INTO t SELECT n - 5000, REPEAT(MD5(n), 80) FROM {}",
+        rig.source.numbers(10_000)
+    ));
+    rig.source.analyze("t");
+    rig.job("rangeRows: 2000").run().succeeded();
+    rig.assert_copied("t");
+}
+
 on!(every_shape_of_key_gives_each_row_once: Postgres15, Postgres18, MariaDb, MySql, Sqlite);
 fn every_shape_of_key_gives_each_row_once(server: Server) {
     let rig = Rig::new(server, Server::Files);

@@ -14,6 +14,9 @@ use super::{MySql, types};
 use crate::sql::select::Selection;
 use crate::sql::{Session, join};
 
+/// For a smaller table, widening the server's buffer would cost more than it saves.
+const LARGE_TABLE_BYTES: u64 = 16 << 20;
+
 /// What the wire's value does not tell of itself.
 #[derive(Clone, Copy)]
 enum Reading {
@@ -164,6 +167,8 @@ pub fn key_part(cell: Cell) -> KeyPart {
 /// A parameter is text in the connection's character set unless it is told to be something else.
 pub fn operand(table: &SourceTable, key: &KeyColumn, part: &KeyPart, parameters: &mut Vec<KeyPart>) -> String {
     let (sql, part) = match (key.column.map(|index| &table.definition.columns[index].kind), part) {
+        // The server compares every row with it, and takes longer over a parameter.
+        (Some(Kind::Int { .. }), KeyPart::Int(number)) => return number.to_string(),
         (Some(Kind::Binary { .. }), KeyPart::Text(text)) => ("UNHEX(?)".into(), KeyPart::Text(hex::encode(text))),
         (Some(Kind::Binary { .. }), KeyPart::Bytes(bytes)) => ("UNHEX(?)".into(), KeyPart::Text(hex::encode(bytes))),
         (Some(Kind::Decimal { precision, scale }), _) => {
@@ -187,6 +192,9 @@ impl MySql {
         out: &mut Batcher,
     ) -> Result<(u64, Option<Key>)> {
         let table = selection.table;
+        if table.rows.saturating_mul(table.row_bytes) >= LARGE_TABLE_BYTES {
+            self.connection.widen_servers_buffer(self.max_packet).await?;
+        }
         let lanes = source_lanes(out.lanes()).map(|(index, column, lane)| {
             let (sql, reading) = field(&table.definition.columns[column], lane.wanted());
             (sql, (index, reading))

@@ -21,11 +21,13 @@ use crate::sql::Row;
 
 const KEPT_STATEMENTS: usize = 32;
 const FILE_PACKET_BYTES: usize = 256 << 10;
+const WIDE_BUFFER_BYTES: usize = 256 << 10;
 
 /// After a call that was cut short, or a fault that is not the server's refusal, it must be dropped.
 pub struct Connection {
     packets: Packets,
     statements: HashMap<String, u32>,
+    is_widened: bool,
     /// These three are of the last statement.
     pub affected_rows: u64,
     pub warnings: u16,
@@ -61,7 +63,8 @@ fn execution(statement: u32, parameters: &[Option<KeyPart>]) -> Vec<u8> {
 
 impl Connection {
     fn new(packets: Packets) -> Self {
-        Self { packets, statements: HashMap::new(), affected_rows: 0, warnings: 0, has_more_results: false }
+        let statements = HashMap::new();
+        Self { packets, statements, is_widened: false, affected_rows: 0, warnings: 0, has_more_results: false }
     }
 
     async fn columns(&mut self, count: u64) -> Result<Vec<Column>> {
@@ -143,6 +146,15 @@ impl Connection {
 
     pub async fn query(&mut self, sql: &str) -> Result<Vec<Row>> {
         self.run(sql, None).await
+    }
+
+    /// The server writes to the socket whenever its buffer of 16 KiB is full. No session may set that size, but the
+    /// buffer grows to hold the longest statement, and stays so.
+    pub async fn widen_servers_buffer(&mut self, max_packet: usize) -> Result<()> {
+        if !std::mem::replace(&mut self.is_widened, true) {
+            self.query(&format!("SELECT 1{}", " ".repeat(WIDE_BUFFER_BYTES.min(max_packet / 2)))).await?;
+        }
+        Ok(())
     }
 
     /// Runs a `LOAD DATA LOCAL`, whatever file it names, with these bytes.
