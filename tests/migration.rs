@@ -148,6 +148,27 @@ fn a_merge_fills_each_kind_of_table_alike(server: Server) {
     ["keys_only", "parent"].iter().for_each(|table| assert_eq!(rig.sink.table(table), ["1|new", "2|new", "2|old"]));
 }
 
+on!(a_merge_finds_the_rows_at_both_ends_of_its_keys: Postgres15, Postgres18);
+fn a_merge_finds_the_rows_at_both_ends_of_its_keys(server: Server) {
+    let rig = Rig::new(Server::Sqlite, server);
+    let tables = [("some", "-32768, 0, 9, 10"), ("one", "9"), ("none", "")];
+    for (table, keys) in tables {
+        rig.source.sql(&format!(
+            "CREATE TABLE t_{table} (id integer PRIMARY KEY, s text); INSERT INTO t_{table} SELECT value, 'new' FROM json_each('[{keys}]')"
+        ));
+        // With no unique key, a row that is missed would be doubled.
+        rig.sink.sql(&format!(
+            "CREATE TABLE t_{table} (id smallint, s text); INSERT INTO t_{table} SELECT unnest(ARRAY[-32768, 9, 10, 11]), 'old'"
+        ));
+    }
+    let by_id = tables.map(|(table, _)| format!("{{from: t_{table}, mergeKeys: id}}"));
+    rig.job(&format!("mode: merge, tables: [{}]", by_id.join(", "))).run().succeeded();
+    let rows = |table: &str| rig.sink.sql(&format!("SELECT id, s FROM t_{table} ORDER BY id")).join(" ");
+    assert_eq!(rows("some"), "-32768|new 0|new 9|new 10|new 11|old");
+    assert_eq!(rows("one"), "-32768|old 9|new 10|old 11|old");
+    assert_eq!(rows("none"), "-32768|old 9|old 10|old 11|old");
+}
+
 #[test]
 fn a_sqlite_files_own_schema_runs_no_sql_in_the_sink() {
     let rig = Rig::new(Server::Sqlite, Server::Sqlite);
