@@ -117,6 +117,23 @@ impl<'a> Cells<'a> {
         }
     }
 
+    /// A short cut for a writer's inner loop: `take` is compiled anew for each of the commonest types.
+    #[inline(always)]
+    pub fn lend<T>(&self, row: usize, take: impl FnOnce(&Value) -> T) -> T {
+        // These own nothing. Dropping one would be a call, for which it would have to be in memory.
+        use std::mem::ManuallyDrop as Kept;
+        match self.data {
+            _ if self.nulls.is_some_and(|nulls| nulls.is_null(row)) => take(&Kept::new(Value::Null)),
+            Data::Int32(values) => take(&Kept::new(Value::Int(values[row].into()))),
+            Data::Int64(values) => take(&Kept::new(Value::Int(values[row]))),
+            Data::Decimal64(values, scale) => take(&Kept::new(Value::Decimal(values[row], scale))),
+            Data::Text(strings) => take(&Kept::new(Value::text(strings.value(row)))),
+            Data::Binary(strings) => take(&Kept::new(Value::Bytes(strings.value(row).into()))),
+            Data::Dates(values) => take(&Kept::new(Value::Date(values[row]))),
+            _ => take(&self.get(row)),
+        }
+    }
+
     #[inline(never)]
     fn list(&self, start: i32, end: i32) -> Value<'a> {
         Value::List((start..end).map(|item| self.get(item as usize)).collect())

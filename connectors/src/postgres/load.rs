@@ -153,7 +153,13 @@ fn without_length(type_name: &str) -> String {
 fn binary_row(out: &mut Vec<u8>, cells: &[Cells], forms: &[Form], row: usize) -> Result<(), usize> {
     out.extend_from_slice(&(cells.len() as i16).to_be_bytes());
     for (index, (cells, form)) in cells.iter().zip(forms).enumerate() {
-        encode::binary(out, *form, &cells.get(row)).ok_or(index)?;
+        cells
+            .lend(
+                row,
+                #[inline(always)]
+                |value| encode::binary(out, *form, value),
+            )
+            .ok_or(index)?;
     }
     Ok(())
 }
