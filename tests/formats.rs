@@ -1,6 +1,6 @@
 //! Rows to and from files.
 
-use crate::rig::{End, Rig, Server, python, tree, words};
+use crate::rig::{End, Rig, Server, assert_same, python, tree, words};
 
 const TYPED: &str = r#"CREATE TABLE t (id int PRIMARY KEY, small smallint, flag boolean, price numeric(9,2), exact numeric, ratio float8, note text,
         raw bytea, day date, at timestamp, instant timestamptz, clock time, code uuid, doc jsonb);
@@ -151,6 +151,41 @@ fn a_spreadsheets_file_reads_with_the_keys_that_its_refusal_names() {
         .tranche(&words("run job.yaml --restart"))
         .succeeded();
     assert_eq!(rig.sink.sql("SELECT name, day + 1, n FROM t"), ["Bö|2024-02-01|NULL"]);
+}
+
+#[test]
+fn each_value_stays_in_its_row_among_nulls_long_rows_and_bad_ones() {
+    let rig = Rig::new(Server::Files, Server::Sqlite);
+    let (mut random, mut wanted) = (fastrand::Rng::with_seed(3), Vec::new());
+    let (mut csv, mut json) = ("id,price,day,note\n".to_owned(), String::new());
+    for id in 0..3000 {
+        let note = "n".repeat(if random.u8(..) == 0 { 70_000 } else { random.usize(1..9) });
+        let price = [format!("{id}.5"), id.to_string()][random.usize(..2)].clone();
+        let mut fields = [("price", price), ("day", format!("2024-01-{:02}", id % 31 + 1)), ("note", note)];
+        fields.iter_mut().filter(|_| random.u8(..4) == 0).for_each(|(_, text)| text.clear());
+        match id % 129 {
+            127 => fields[0].1 = "true".into(),
+            128 => fields[2].1 = "x\",\"y".into(),
+            _ => wanted.push(format!("{id}|{}|{}|{}", fields[0].1, fields[1].1, fields[2].1.len())),
+        }
+        csv += &format!("{id},{},{},{}\n", fields[0].1, fields[1].1, fields[2].1.replace('"', ""));
+        random.shuffle(&mut fields);
+        let pairs = fields.iter().filter(|(_, text)| !text.is_empty()).map(|(name, text)| match *name {
+            "price" => format!(r#""price": {text}, "#),
+            _ => format!(r#""{name}": "{text}", "#),
+        });
+        json += &format!("{{{}\"id\": {id}}}\n", pairs.collect::<String>());
+    }
+    rig.put(&[("a.csv", &csv), ("b.jsonl", &json)]);
+    for table in ["a", "b"] {
+        rig.sink
+            .sql(&format!("CREATE TABLE {table} (id integer PRIMARY KEY, price decimal(9,1), day date, note text)"));
+    }
+    rig.job("mode: insert, readAs: {sampleRows: 100}, badRows: {skip: 46, log: bad}").run().succeeded();
+    for table in ["a", "b"] {
+        let fields = "id, ifnull(price, ''), ifnull(day, ''), ifnull(length(note), 0)";
+        assert_same(&rig.sink.sql(&format!("SELECT {fields} FROM {table} ORDER BY id")), &wanted);
+    }
 }
 
 #[test]

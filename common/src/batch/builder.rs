@@ -34,6 +34,8 @@ enum Data {
 }
 
 impl Data {
+    /// Appends one of the commonest values, if it is already of this kind. Where the caller builds the value in
+    /// place, it never leaves the registers.
     #[inline(always)]
     fn push_common(&mut self, value: &Value) -> bool {
         match (value, self) {
@@ -64,9 +66,10 @@ impl Data {
 pub struct Run<'a>(&'a mut Data);
 
 impl Run<'_> {
-    /// As [`Builder::push_common`], for a value that owns nothing.
+    /// Appends one of the commonest values, which must own nothing. False: it needs [`Builder::push`].
     #[inline(always)]
     pub fn push(&mut self, value: Value) -> bool {
+        // Dropping it would be a call, for which it would have to be in memory.
         self.0.push_common(&std::mem::ManuallyDrop::new(value))
     }
 }
@@ -148,17 +151,6 @@ impl Builder {
         Self { kind: kind.clone(), data, nulls: NullBufferBuilder::new(0) }
     }
 
-    /// Appends one of the commonest values, if it is already of this kind. Where the caller builds the value in
-    /// place, it never leaves the registers.
-    #[inline(always)]
-    pub fn push_common(&mut self, value: &Value) -> bool {
-        let is_taken = self.data.push_common(value);
-        if is_taken {
-            self.nulls.append_non_null();
-        }
-        is_taken
-    }
-
     /// Calls `push` for one row after the other, until it appends nothing. Gives the number of rows that it has
     /// moved on.
     #[inline(never)]
@@ -178,7 +170,11 @@ impl Builder {
     /// Appends a value that is already of this kind. False, with nothing appended, for any other and for NULL.
     #[inline(always)]
     pub fn push_twin(&mut self, value: &Value) -> bool {
-        self.push_common(value) || self.push_rarer_twin(value)
+        if !self.data.push_common(value) {
+            return self.push_rarer_twin(value);
+        }
+        self.nulls.append_non_null();
+        true
     }
 
     fn push_rarer_twin(&mut self, value: &Value) -> bool {

@@ -134,14 +134,6 @@ impl Batcher {
         }
     }
 
-    /// A short cut for a reader's inner loop, for a value that owns nothing. False: it needs [`Self::push`].
-    #[inline(always)]
-    pub fn try_push(&mut self, lane: usize, value: Value) -> bool {
-        // Dropping it would be a call, for which it would have to be in memory.
-        let value = std::mem::ManuallyDrop::new(value);
-        self.lanes[lane].cast.is_none() && self.builders[lane].push_common(&value)
-    }
-
     /// A short cut for [`Value::Null`].
     #[inline]
     pub fn push_null(&mut self, lane: usize) {

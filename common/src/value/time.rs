@@ -124,7 +124,7 @@ pub fn parse_moment(text: &str) -> Option<Value<'static>> {
 }
 
 /// The commonest spelling, `2024-01-31`, which needs no general parser.
-#[inline]
+#[inline(always)]
 pub fn plain_date(text: &[u8]) -> Option<i32> {
     let [_, _, _, _, b'-', _, _, b'-', _, _] = text else { return None };
     let number =

@@ -74,8 +74,9 @@ impl Sample {
                         flaw = flaw.or(record.flaw.take());
                         continue;
                     }
+                    let is_ascii = record.data[..record.bytes()].is_ascii();
                     for (index, token, span) in &record.fields {
-                        if str::from_utf8(&record.data[span.clone()]).is_err() {
+                        if !is_ascii && str::from_utf8(&record.data[span.clone()]).is_err() {
                             return Err(wrong(
                                 record.line,
                                 "it is not UTF-8. Name its `encoding` in `readAs`, such as windows-1252",
@@ -87,7 +88,7 @@ impl Sample {
                             &reading.keys.date_format,
                         );
                     }
-                    self.bytes += record.fields.last().map_or(0, |(.., span)| span.end) + record.fields.len();
+                    self.bytes += record.bytes() + record.fields.len();
                     good += 1;
                 }
                 self.places(records.names(), &mut places);

@@ -1,6 +1,7 @@
 //! Any store of files, as a source and as a sink. A table is a folder of files with a manifest.
 
 mod cut;
+mod fields;
 mod find;
 mod folder;
 mod inspect;
@@ -9,6 +10,7 @@ mod manifest;
 mod merge;
 mod read;
 mod receive;
+mod rows;
 mod send;
 mod sink;
 mod source;

@@ -1,4 +1,4 @@
-//! Reads files as rows. A cursor counts the range's finished pieces, and the rows taken from the next.
+//! Opens files for reading.
 
 use std::io::{self, BufReader, Read as _, Seek};
 
@@ -6,20 +6,14 @@ use arrow_array::RecordBatch;
 use arrow_schema::{ArrowError, SchemaRef};
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
-use tranche_common::batch::{Batcher, Cells, source_lanes};
-use tranche_common::kind::Kind;
 use tranche_common::range::{Bounds, Key, KeyPart, Piece};
-use tranche_common::schema::{Column, position_of};
-use tranche_common::source::{FILE_PATH_COLUMN, Read};
-use tranche_common::value::{Value, time};
 use tranche_common::{Error, Result};
 use tranche_proto::{Format, ReadAs};
 
 use super::Files;
 use crate::formats::packing::{Bounded, archive_stem, compression_of, each_entry, most_unpacked, unpacked};
-use crate::formats::records::{self, Record, Records, Token};
-use crate::formats::{columns, format_of, infer, parquet};
-use crate::storage::block_on;
+use crate::formats::records::{self, Records};
+use crate::formats::{format_of, parquet};
 use crate::storage::{file_name, parent};
 
 /// The type's name of a column whose kind was guessed from a sample.
@@ -141,208 +135,4 @@ impl Files {
             take(&path, open_stream(&path, entry, piece.bytes, reading).map_err(self.cannot("read", &path))?)
         })
     }
-
-    pub(super) fn read_rows(&self, read: &Read, out: &mut Batcher) -> Result<()> {
-        let (reading, (first, skipped)) = (serde_json::from_str(&read.table.relation)?, position(&read.bounds));
-        let columns = &read.table.definition.columns;
-        let lanes = source_lanes(out.lanes())
-            .map(|(lane, column, keys)| {
-                let keeps_guess = columns[column].type_name == GUESSED && keys.cast.is_none();
-                (lane, column, keys.wanted().clone(), keeps_guess)
-            })
-            .collect();
-        let mut rows = Rows { files: self, reading: &reading, columns, lanes, out, piece: first, taken: 0, skipped };
-        for piece in read.bounds.pieces.iter().skip(first) {
-            self.check_unchanged(piece)?;
-            let outcome =
-                self.each_opened(piece, &reading, true, |path, opened| rows.take(path, opened).map(|()| true));
-            // A file that changed explains whatever went wrong in reading it.
-            self.check_unchanged(piece).and(outcome)?;
-            (rows.piece, rows.taken, rows.skipped) = (rows.piece + 1, 0, 0);
-        }
-        rows.send()
-    }
-}
-
-struct Rows<'a> {
-    files: &'a Files,
-    reading: &'a Reading,
-    columns: &'a [Column],
-    /// Each with its column, the kind that it wants, and whether the column's kind was guessed and is not cast.
-    lanes: Vec<(usize, usize, Kind, bool)>,
-    out: &'a mut Batcher,
-    piece: usize,
-    taken: u64,
-    /// Rows of this piece that an earlier attempt has committed.
-    skipped: u64,
-}
-
-impl Rows<'_> {
-    fn send(&mut self) -> Result<()> {
-        block_on(self.out.send(cursor(self.piece, self.taken)))
-    }
-
-    /// The table's column for a file's. One that the sample did not show is never dropped unasked.
-    fn column_of(&self, path: &str, name: &str) -> Result<Option<usize>> {
-        let found = position_of(name, self.columns.iter().map(|column| column.name.as_str()));
-        let unseen = || {
-            Error::data(format!("{path} has `{name}`, which the rows and files that were sampled lack")).advise(
-                "Start again with `--restart` and a larger `sampleRows` in `readAs`, or with `newColumns: ignore`",
-            )
-        };
-        if found.is_none() && !self.reading.ignores_new { Err(unseen()) } else { Ok(found) }
-    }
-
-    /// For each column, what the path says of it.
-    fn constants(&self, path: &str) -> Vec<Option<String>> {
-        let partitions = partitions(path);
-        let constant = |column: &Column| match &*column.name {
-            FILE_PATH_COLUMN => Some(path.to_owned()),
-            name => partitions.iter().find(|(key, _)| key.eq_ignore_ascii_case(name))?.1.clone(),
-        };
-        self.columns.iter().map(constant).collect()
-    }
-
-    fn take(&mut self, path: &str, opened: Opened) -> Result<()> {
-        let constants = self.constants(path);
-        let (schema, batches) = match opened {
-            Opened::Records(records) => return self.take_records(path, records, &constants),
-            Opened::Batches(schema, batches) => (schema, batches),
-        };
-        let places =
-            schema.fields().iter().map(|field| self.column_of(path, field.name())).collect::<Result<Vec<_>>>()?;
-        self.send()?;
-        for batch in batches {
-            let batch = batch.map_err(self.files.cannot("read", path))?;
-            let passed = self.skipped.saturating_sub(self.taken).min(batch.num_rows() as u64) as usize;
-            self.taken += batch.num_rows() as u64;
-            let batch = batch.slice(passed, batch.num_rows() - passed);
-            for &(lane, column, ..) in &self.lanes {
-                let array = places
-                    .iter()
-                    .position(|place| *place == Some(column))
-                    .map(|index| columns::readable(schema.field(index), batch.column(index)));
-                let array = array
-                    .transpose()
-                    .map_err(|error| error.context(format!("{path}, column `{}`", self.columns[column].name)))?;
-                let (cells, constant) = (
-                    array.as_deref().map(Cells::new).transpose()?,
-                    constants[column].as_deref().map_or(Value::Null, Value::text),
-                );
-                self.out.push_column(lane, batch.num_rows(), |row| {
-                    cells.as_ref().map_or_else(|| constant.clone(), |cells| cells.get(row))
-                });
-            }
-            if self.out.end_rows(batch.num_rows(), batch.get_array_memory_size()) {
-                self.send()?;
-            }
-        }
-        Ok(())
-    }
-
-    fn take_records(
-        &mut self,
-        path: &str,
-        mut records: Box<dyn Records + '_>,
-        constants: &[Option<String>],
-    ) -> Result<()> {
-        let (mut record, mut places, mut fields) = (Record::default(), Vec::new(), vec![None; self.columns.len()]);
-        while records.next(&mut record).map_err(self.files.cannot("read", path))? {
-            self.taken += 1;
-            if self.taken <= self.skipped {
-                continue;
-            }
-            for name in &records.names()[places.len()..] {
-                places.push(self.column_of(path, name)?);
-            }
-            fields.fill(None);
-            for (field, (index, ..)) in record.fields.iter().enumerate().filter(|_| record.flaw.is_none()) {
-                places[*index].into_iter().for_each(|column| fields[column] = Some(field));
-            }
-            let mut bytes = 0;
-            for (index, (lane, column, wanted, keeps_guess)) in self.lanes.iter().enumerate() {
-                let field = fields[*column]
-                    .map(|field| &record.fields[field])
-                    .map(|(_, token, span)| (&record.data[span.clone()], *token));
-                match (&record.flaw, field.or(constants[*column].as_ref().map(|text| (text.as_bytes(), Token::Bare)))) {
-                    (Some(flaw), _) if index == 0 => self.out.refuse(
-                        *lane,
-                        String::from_utf8_lossy(&record.data).into(),
-                        format!("(in {path}) {flaw}"),
-                    ),
-                    (Some(_), _) | (_, None) => self.out.push(*lane, &Value::Null),
-                    (_, Some((text, token))) => {
-                        bytes += text.len() + 4;
-                        if self.reading.keys.date_format.is_empty() && try_push(text, token, wanted, *lane, self.out) {
-                            continue;
-                        }
-                        match value(
-                            text,
-                            token,
-                            &self.columns[*column],
-                            (wanted, *keeps_guess),
-                            &self.reading.keys.date_format,
-                        ) {
-                            Some(value) => self.out.push(*lane, &value),
-                            None => {
-                                let Column { name, kind, .. } = &self.columns[*column];
-                                let reason = format!(
-                                    "(line {} of {path}) is no {kind}, as the sampled ones are. Start again with `--restart` and `cast: {{{name}: text}}`",
-                                    record.line
-                                );
-                                self.out.refuse(*lane, String::from_utf8_lossy(text).into(), reason);
-                            }
-                        }
-                    }
-                }
-            }
-            if self.out.end_row(bytes) {
-                self.send()?;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Pushes the commonest values by the shortest way. False: the value needs [`value`].
-#[inline(always)]
-fn try_push(text: &[u8], token: Token, wanted: &Kind, lane: usize, out: &mut Batcher) -> bool {
-    match wanted {
-        Kind::Text { .. } => out.try_push(lane, Value::Text(text.into())),
-        Kind::Int { .. } | Kind::Decimal { .. } if token != Token::Quoted => match infer::small_number(text) {
-            Some((digits, 0)) => out.try_push(lane, Value::Int(digits)),
-            Some((digits, scale)) => out.try_push(lane, Value::Decimal(digits, scale)),
-            None => false,
-        },
-        Kind::Date => time::plain_date(text).is_some_and(|days| out.try_push(lane, Value::Date(days))),
-        _ => false,
-    }
-}
-
-/// `None`: it is unlike the values from which the column's kind was guessed.
-#[inline]
-fn value<'a>(
-    text: &'a [u8],
-    token: Token,
-    column: &Column,
-    (wanted, keeps_guess): (&Kind, bool),
-    date_format: &str,
-) -> Option<Value<'a>> {
-    let as_text = || Value::Text(text.into());
-    Some(match wanted {
-        Kind::Json
-            if token == Token::Quoted
-                || token == Token::Bare && column.type_name == GUESSED && column.kind.is_dated() =>
-        {
-            Value::Text(serde_json::to_vec(&String::from_utf8_lossy(text)).ok()?.into())
-        }
-        Kind::Text { .. } | Kind::Verbatim | Kind::Json | Kind::Native => as_text(),
-        Kind::Binary { .. } => text
-            .strip_prefix(b"\\x")
-            .and_then(|digits| hex::decode(digits).ok())
-            .map_or_else(as_text, |bytes| Value::Bytes(bytes.into())),
-        _ if keeps_guess => infer::plain(text, token, date_format)?,
-        _ if wanted.is_dated() => infer::plain(text, token, date_format).unwrap_or_else(as_text),
-        _ => as_text(),
-    })
 }

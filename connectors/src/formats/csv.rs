@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, Read};
 
 use csv_core::{ReadFieldResult, ReadRecordResult};
+use memchr::memchr_iter;
 use tranche_common::Error;
 use tranche_proto::ReadAs;
 
@@ -189,9 +190,10 @@ impl<R: BufRead> Reader<R> {
             if is_quoted {
                 // The parser drops nothing of a field but quotes.
                 let others = record.data[start..end].iter().filter(|byte| **byte != b'"').count();
-                let mut places = (0..raw.len()).filter(|place| raw[*place] != b'"');
-                length = places.nth(others).unwrap_or(raw.len());
-                if (length - others) % 2 == 1 {
+                let quotes =
+                    memchr_iter(b'"', raw).enumerate().take_while(|(before, at)| at - before <= others).count();
+                length = others + quotes;
+                if quotes % 2 == 1 {
                     return Err(wrong(
                         record.line,
                         "a quote is never closed. One inside a quoted field is written twice",

@@ -88,7 +88,29 @@ pub struct Guess {
 
 impl Guess {
     pub fn see(&mut self, text: &[u8], token: Token, date_format: &str) {
-        let value = if self.kind == Some(Kind::TEXT) { return } else { plain(text, token, date_format) };
+        if !self.already_holds(text, token, date_format) {
+            self.widen(text, token, date_format);
+        }
+    }
+
+    /// A short cut for the commonest values, which change nothing.
+    #[inline]
+    fn already_holds(&self, text: &[u8], token: Token, date_format: &str) -> bool {
+        let scale = || small_number(text).filter(|_| token != Token::Quoted).map(|(_, scale)| usize::from(scale));
+        let fits =
+            |scale: usize| text.len() - scale - usize::from(scale > 0) <= self.digits.0 && scale <= self.digits.1;
+        match self.kind {
+            Some(Kind::Text { .. }) => true,
+            _ if !date_format.is_empty() => false,
+            Some(Kind::Int { .. }) => scale().is_some_and(|scale| scale == 0 && fits(scale)),
+            Some(Kind::Numeric) => scale().is_some_and(fits),
+            Some(Kind::Date) => time::plain_date(text).is_some(),
+            _ => false,
+        }
+    }
+
+    fn widen(&mut self, text: &[u8], token: Token, date_format: &str) {
+        let value = plain(text, token, date_format);
         let seen = match &value {
             Some(Value::Int(_)) => Kind::INT64,
             Some(Value::Decimal(..) | Value::Number(_)) => Kind::Numeric,
@@ -167,6 +189,28 @@ mod tests {
             };
             assert_eq!(small_number(&text), expected, "{}", text.escape_ascii());
         }
+    }
+
+    #[test]
+    fn a_value_that_a_guess_already_holds_would_not_widen_it() {
+        let (mut random, mut held) = (fastrand::Rng::with_seed(9), 0);
+        let words = ["1", "20", "0", "-", ".", ".5", "-01-31", "2024-02-29"];
+        for _ in 0..20_000 {
+            let mut guess = Guess::default();
+            while guess.kind != Some(Kind::TEXT) {
+                let text: String = (0..random.usize(1..3)).map(|_| words[random.usize(..words.len())]).collect();
+                let token = [Token::Bare, Token::Json, Token::Quoted][random.usize(..3)];
+                let before =
+                    guess.already_holds(text.as_bytes(), token, "").then(|| (guess.kind.clone(), guess.digits));
+                guess.widen(text.as_bytes(), token, "");
+                held += usize::from(before.is_some());
+                assert!(before.is_none_or(|before| before == (guess.kind.clone(), guess.digits)), "{text}");
+                if guess.kind == Some(Kind::Json) {
+                    break;
+                }
+            }
+        }
+        assert!(held > 200, "{held}");
     }
 
     #[test]

@@ -23,7 +23,7 @@ pub enum Token {
 }
 
 /// It leaves out its NULLs.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Record {
     pub data: Vec<u8>,
     /// Each with its index among the file's names.
@@ -31,6 +31,13 @@ pub struct Record {
     pub line: u64,
     /// Why it is no good row. Then `data` holds its text.
     pub flaw: Option<String>,
+}
+
+impl Record {
+    /// How much of `data` is in use.
+    pub fn bytes(&self) -> usize {
+        if self.flaw.is_some() { self.data.len() } else { self.fields.last().map_or(0, |(.., span)| span.end) }
+    }
 }
 
 pub trait Records {
