@@ -170,6 +170,24 @@ fn a_merge_finds_the_rows_at_both_ends_of_its_keys(server: Server) {
 }
 
 #[test]
+fn the_settings_of_a_merge_end_with_it() {
+    let rig = Rig::new(Server::Sqlite, Server::Postgres15);
+    rig.source.fill("t", 1);
+    let settings =
+        ["work_mem", "enable_material", "default_statistics_target"].map(|name| format!("current_setting('{name}')"));
+    let settings = format!("concat_ws(' ', {})", settings.join(", "));
+    // The second trigger runs at the commit.
+    rig.sink.sql(&format!(
+        "CREATE TABLE t (id int PRIMARY KEY, note text); CREATE TABLE seen (moment text, settings text); \
+         CREATE FUNCTION see() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN INSERT INTO seen VALUES (TG_NAME, {settings}); RETURN NULL; END $$; \
+         CREATE TRIGGER during AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION see(); \
+         CREATE CONSTRAINT TRIGGER later AFTER INSERT ON t INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION see()"
+    ));
+    rig.job("mode: merge").run().succeeded();
+    assert_eq!(rig.sink.table("seen"), ["during|64MB off 100", "later|4MB on 100"]);
+}
+
+#[test]
 fn a_sqlite_files_own_schema_runs_no_sql_in_the_sink() {
     let rig = Rig::new(Server::Sqlite, Server::Sqlite);
     rig.sink.fill("kept", 1);

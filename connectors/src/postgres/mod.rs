@@ -9,6 +9,7 @@ mod dial;
 mod encode;
 mod install;
 mod load;
+mod merge;
 mod pour;
 mod read;
 mod sink;
