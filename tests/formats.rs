@@ -138,6 +138,15 @@ fn what_the_sample_did_not_show_is_named_and_never_changed() {
 }
 
 #[test]
+fn a_flag_among_sampled_numbers_goes_only_into_a_column_of_flags() {
+    let rig = Rig::new(Server::Files, Server::Postgres15);
+    rig.put(&[("flags.csv", "n\n0\ntrue\n"), ("numbers.csv", "n\n0\ntrue\n")]);
+    rig.sink.sql("CREATE TABLE flags (n boolean)");
+    rig.job("mode: insert, readAs: {sampleRows: 1}").run().exited(1, &["line 3 of numbers.csv"]);
+    assert_eq!(rig.sink.number("SELECT count(*) FROM flags WHERE n"), 1);
+}
+
+#[test]
 fn a_spreadsheets_file_reads_with_the_keys_that_its_refusal_names() {
     let rig = Rig::new(Server::Files, Server::Postgres15);
     std::fs::write(

@@ -121,7 +121,9 @@ impl Feed<'_> {
                 .map_or_else(as_text, |bytes| Value::Bytes(bytes.into())),
             _ if *keeps_guess => match (infer::plain(text, token, date_format)?, &column.kind) {
                 // It would arrive as 0 or 1.
-                (Value::Bool(_), Kind::Int { .. } | Kind::Decimal { .. } | Kind::Numeric | Kind::Double) => {
+                (Value::Bool(_), Kind::Int { .. } | Kind::Decimal { .. } | Kind::Numeric | Kind::Double)
+                    if *wanted != Kind::Boolean =>
+                {
                     return None;
                 }
                 (value, _) => value,

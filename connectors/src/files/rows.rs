@@ -127,8 +127,11 @@ impl Rows<'_> {
         constants: &[Option<String>],
     ) -> Result<()> {
         let (mut records, mut places, mut fields) = (vec![Record::default(); BLOCK_RECORDS], Vec::new(), Vec::new());
+        let filled = self.feeds.iter().filter_map(|feed| constants[feed.place].as_ref());
+        let overhead = 4 * self.columns.len() + filled.map(String::len).sum::<usize>();
         loop {
-            let (count, block) = self.gather(&mut *reader, &mut records).map_err(self.files.cannot("read", path))?;
+            let (count, block) =
+                self.gather(&mut *reader, &mut records, overhead).map_err(self.files.cannot("read", path))?;
             for name in reader.names()[places.len()..].iter().filter(|_| count > 0) {
                 places.push(self.column_of(path, name)?);
             }
@@ -150,14 +153,20 @@ impl Rows<'_> {
     }
 
     /// Reads into the first of `records`, and gives their number. With no block, the file has ended.
-    fn gather(&mut self, reader: &mut dyn Records, records: &mut [Record]) -> io::Result<(usize, Option<Block>)> {
+    /// A row takes `overhead` bytes beside its fields.
+    fn gather(
+        &mut self,
+        reader: &mut dyn Records,
+        records: &mut [Record],
+        overhead: usize,
+    ) -> io::Result<(usize, Option<Block>)> {
         let (mut count, mut block) = (0, Block::default());
         while reader.next(&mut records[count])? {
             self.taken += 1;
             if self.taken <= self.skipped {
                 continue;
             }
-            let is_full = block.end_row(records[count].bytes() + 4 * self.columns.len(), self.out);
+            let is_full = block.end_row(records[count].bytes() + overhead, self.out);
             count += 1;
             if is_full || count == records.len() {
                 return Ok((count, Some(block)));
