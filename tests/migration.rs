@@ -173,8 +173,7 @@ fn a_merge_finds_the_rows_at_both_ends_of_its_keys(server: Server) {
 fn the_settings_of_a_merge_end_with_it() {
     let rig = Rig::new(Server::Sqlite, Server::Postgres15);
     rig.source.fill("t", 1);
-    let settings =
-        ["work_mem", "enable_material", "default_statistics_target"].map(|name| format!("current_setting('{name}')"));
+    let settings = ["work_mem", "default_statistics_target"].map(|name| format!("current_setting('{name}')"));
     let settings = format!("concat_ws(' ', {})", settings.join(", "));
     // The second trigger runs at the commit.
     rig.sink.sql(&format!(
@@ -184,7 +183,7 @@ fn the_settings_of_a_merge_end_with_it() {
          CREATE CONSTRAINT TRIGGER later AFTER INSERT ON t INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION see()"
     ));
     rig.job("mode: merge").run().succeeded();
-    assert_eq!(rig.sink.table("seen"), ["during|64MB off 100", "later|4MB on 100"]);
+    assert_eq!(rig.sink.table("seen"), ["during|64MB 100", "later|4MB 100"]);
 }
 
 #[test]

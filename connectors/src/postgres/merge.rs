@@ -25,13 +25,9 @@ impl Postgres {
 
     pub async fn merge(&mut self, pour: &Pour<'_>) -> Result<()> {
         let span = self.staged_span(pour).await?;
-        if span.is_some() {
-            // Old statistics can show the span as empty. The planner would then hold it, and search it for every row.
-            self.defer("SET LOCAL enable_material = off").await?;
-        }
         self.defer(RAISE_MEMORY).await?;
         self.execute(&statement(pour, &span.unwrap_or_default())).await?;
-        self.defer("SET LOCAL work_mem TO DEFAULT; SET LOCAL enable_material TO DEFAULT").await
+        self.defer("SET LOCAL work_mem TO DEFAULT").await
     }
 
     /// A condition that spares the join the target's rows before the first staged key and after the last.
