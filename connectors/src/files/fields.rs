@@ -141,7 +141,7 @@ fn try_text(text: &[u8], _: Token, run: &mut Run) -> bool {
 
 #[inline(always)]
 fn try_number(text: &[u8], token: Token, run: &mut Run) -> bool {
-    match infer::small_number(text).filter(|_| token != Token::Quoted) {
+    match infer::small_number(text, token) {
         Some((digits, 0)) => run.push(Value::Int(digits)),
         Some((digits, scale)) => run.push(Value::Decimal(digits, scale)),
         None => false,

@@ -26,8 +26,9 @@ fn moment_as(format: &str, text: &[u8]) -> Option<Value<'static>> {
 
 /// The digits and scale of a number that [`plain`] would take, in its commonest spelling.
 #[inline(always)]
-pub fn small_number(text: &[u8]) -> Option<(i64, u8)> {
+pub fn small_number(text: &[u8], token: Token) -> Option<(i64, u8)> {
     match text.strip_prefix(b"-").unwrap_or(text) {
+        _ if token == Token::Quoted => None,
         [b'0', b'0'..=b'9', ..] | [b'.', ..] | [.., b'.'] => None,
         _ => parse_small(text),
     }
@@ -96,7 +97,7 @@ impl Guess {
     /// A short cut for the commonest values, which change nothing.
     #[inline]
     fn already_holds(&self, text: &[u8], token: Token, date_format: &str) -> bool {
-        let scale = || small_number(text).filter(|_| token != Token::Quoted).map(|(_, scale)| usize::from(scale));
+        let scale = || small_number(text, token).map(|(_, scale)| usize::from(scale));
         let fits =
             |scale: usize| text.len() - scale - usize::from(scale > 0) <= self.digits.0 && scale <= self.digits.1;
         match self.kind {
@@ -187,7 +188,7 @@ mod tests {
                 Some(Value::Decimal(digits, scale)) => Some((digits, scale)),
                 _ => None,
             };
-            assert_eq!(small_number(&text), expected, "{}", text.escape_ascii());
+            assert_eq!(small_number(&text, Token::Bare), expected, "{}", text.escape_ascii());
         }
     }
 
