@@ -23,16 +23,23 @@ fn no_range_of_a_skewed_key_holds_more_than_twice_its_share(server: Server) {
     assert!(rows.iter().all(|rows| *rows <= 4000) && rows.len() < 100, "{rows:?}");
 }
 
-on!(a_table_for_which_the_servers_buffer_is_widened_arrives_whole: MariaDb, MySql);
-fn a_table_for_which_the_servers_buffer_is_widened_arrives_whole(server: Server) {
+on!(tables_for_which_the_session_is_tuned_arrive_whole_in_any_character_set: MariaDb, MySql);
+fn tables_for_which_the_session_is_tuned_arrive_whole_in_any_character_set(server: Server) {
     let rig = Rig::new(server, Server::Sqlite);
-    rig.source.sql(&format!(
-        "CREATE TABLE t (id int PRIMARY KEY, note varchar(3000)); INSERT INTO t SELECT n - 5000, REPEAT(MD5(n), 80) FROM {}",
-        rig.source.numbers(10_000)
-    ));
-    rig.source.analyze("t");
-    rig.job("rangeRows: 2000").run().succeeded();
-    rig.assert_copied("t");
+    // One connection reads them all, the largest first.
+    let tables = [("wide", "utf8mb4", 12_000), ("western", "latin1", 10_000), ("small", "utf16", 10)];
+    for (table, charset, rows) in tables {
+        rig.source.sql(&format!(
+            "CREATE TABLE {table} (id int PRIMARY KEY, note varchar(3000)) CHARSET {charset}; \
+             INSERT INTO {table} SELECT n - 5000, CONCAT('Ã©', REPEAT(MD5(n), 80)) FROM {}",
+            rig.source.numbers(rows)
+        ));
+        rig.source.analyze(table);
+    }
+    for tables in [["wide", "western"], ["wide", "small"]] {
+        rig.job(&format!("rangeRows: 2000, parallelCopies: 1, mode: replace, tables: {tables:?}")).run().succeeded();
+        tables.iter().for_each(|table| rig.assert_copied(table));
+    }
 }
 
 on!(every_shape_of_key_gives_each_row_once: Postgres15, Postgres18, MariaDb, MySql, Sqlite);

@@ -128,7 +128,7 @@ impl Session for MySql {
     }
 
     async fn execute(&mut self, sql: &str) -> Result<u64> {
-        self.connection.query(sql).await.map(|_| self.connection.affected_rows)
+        self.connection.execute(sql).await
     }
 
     async fn query(&mut self, sql: &str, parameters: &[&str]) -> Result<Vec<Row>> {

@@ -14,7 +14,7 @@ use super::{MySql, types};
 use crate::sql::select::Selection;
 use crate::sql::{Session, join};
 
-/// For a smaller table, widening the server's buffer would cost more than it saves.
+/// For a smaller table, tuning the session would cost more than it saves.
 const LARGE_TABLE_BYTES: u64 = 16 << 20;
 
 /// What the wire's value does not tell of itself.
@@ -192,9 +192,6 @@ impl MySql {
         out: &mut Batcher,
     ) -> Result<(u64, Option<Key>)> {
         let table = selection.table;
-        if table.rows.saturating_mul(table.row_bytes) >= LARGE_TABLE_BYTES {
-            self.connection.widen_servers_buffer(self.max_packet).await?;
-        }
         let lanes = source_lanes(out.lanes()).map(|(index, column, lane)| {
             let (sql, reading) = field(&table.definition.columns[column], lane.wanted());
             (sql, (index, reading))
@@ -204,8 +201,13 @@ impl MySql {
         let key = crate::sql::select::share_fields(&mut fields, key);
         let fields = join(fields.iter().enumerate(), ", ", |(index, sql)| format!("{sql} AS _tranche_{index}"));
         let sql = selection.query(if fields.is_empty() { "1" } else { &fields }, limit);
-        let layouts: Vec<_> =
-            self.connection.start(&sql, &bind(&selection.parameters)).await?.iter().map(Layout::of).collect();
+        let parameters = bind(&selection.parameters);
+        let columns = if table.bytes() >= LARGE_TABLE_BYTES {
+            self.connection.start_export(&sql, &parameters, self.max_packet).await?
+        } else {
+            self.connection.start(&sql, &parameters).await?
+        };
+        let layouts: Vec<_> = columns.iter().map(Layout::of).collect();
         let garbled = || Error::failed("the server sent a row that cannot be read");
         let cursor = |row: &[u8]| {
             let cells = Cells::all(row, &layouts);

@@ -1,11 +1,13 @@
 //! MySQL's client protocol, on `mysql_common`'s packets. The drivers allocate for every value of every row and give
 //! no access to the bytes, which cost as much as all the rest of an export. Here rows are read where they lie.
 
+mod export;
 mod login;
 mod packets;
 mod row;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 pub use login::{Login, Tls};
 use mysql_common::constants::{ColumnType, Command, StatusFlags};
@@ -21,13 +23,13 @@ use crate::sql::Row;
 
 const KEPT_STATEMENTS: usize = 32;
 const FILE_PACKET_BYTES: usize = 256 << 10;
-const WIDE_BUFFER_BYTES: usize = 256 << 10;
 
 /// After a call that was cut short, or a fault that is not the server's refusal, it must be dropped.
 pub struct Connection {
     packets: Packets,
-    statements: HashMap<String, u32>,
-    is_widened: bool,
+    /// Each prepared statement's id and columns.
+    statements: HashMap<String, (u32, Arc<[Column]>)>,
+    tuning: export::Tuning,
     /// These three are of the last statement.
     pub affected_rows: u64,
     pub warnings: u16,
@@ -63,8 +65,8 @@ fn execution(statement: u32, parameters: &[Option<KeyPart>]) -> Vec<u8> {
 
 impl Connection {
     fn new(packets: Packets) -> Self {
-        let statements = HashMap::new();
-        Self { packets, statements, is_widened: false, affected_rows: 0, warnings: 0, has_more_results: false }
+        let (statements, tuning) = Default::default();
+        Self { packets, statements, tuning, affected_rows: 0, warnings: 0, has_more_results: false }
     }
 
     async fn columns(&mut self, count: u64) -> Result<Vec<Column>> {
@@ -145,16 +147,13 @@ impl Connection {
     }
 
     pub async fn query(&mut self, sql: &str) -> Result<Vec<Row>> {
+        self.set_conversion(true).await?;
         self.run(sql, None).await
     }
 
-    /// The server writes to the socket whenever its buffer of 16 KiB is full. No session may set that size, but the
-    /// buffer grows to hold the longest statement, and stays so.
-    pub async fn widen_servers_buffer(&mut self, max_packet: usize) -> Result<()> {
-        if !std::mem::replace(&mut self.is_widened, true) {
-            self.query(&format!("SELECT 1{}", " ".repeat(WIDE_BUFFER_BYTES.min(max_packet / 2)))).await?;
-        }
-        Ok(())
+    /// Gives the number of rows that were changed.
+    pub async fn execute(&mut self, sql: &str) -> Result<u64> {
+        self.run(sql, None).await.map(|_| self.affected_rows)
     }
 
     /// Runs a `LOAD DATA LOCAL`, whatever file it names, with these bytes.
@@ -164,7 +163,7 @@ impl Connection {
 
     async fn prepare(&mut self, sql: &str) -> Result<(u32, Vec<Column>)> {
         if self.statements.len() >= KEPT_STATEMENTS {
-            for statement in std::mem::take(&mut self.statements).into_values() {
+            for (statement, _) in std::mem::take(&mut self.statements).into_values() {
                 self.close(statement).await?;
             }
         }
@@ -182,19 +181,29 @@ impl Connection {
 
     /// The columns that a statement would give. It checks names and rights, and runs nothing.
     pub async fn describe(&mut self, sql: &str) -> Result<Vec<Column>> {
+        self.set_conversion(true).await?;
         let (statement, columns) = self.prepare(sql).await?;
         self.close(statement).await.map(|()| columns)
     }
 
-    /// Starts one prepared statement. If it has columns, [`Self::row`] must be called until it gives no more.
-    pub async fn start(&mut self, sql: &str, parameters: &[Option<KeyPart>]) -> Result<Vec<Column>> {
-        let statement = match self.statements.get(sql) {
-            Some(statement) => *statement,
-            None => self.prepare(sql).await?.0,
-        };
-        self.statements.insert(sql.to_owned(), statement);
+    async fn statement(&mut self, sql: &str) -> Result<(u32, Arc<[Column]>)> {
+        if !self.statements.contains_key(sql) {
+            let (statement, columns) = self.prepare(sql).await?;
+            self.statements.insert(sql.to_owned(), (statement, columns.into()));
+        }
+        Ok(self.statements[sql].clone())
+    }
+
+    async fn launch(&mut self, statement: u32, parameters: &[Option<KeyPart>]) -> Result<Vec<Column>> {
         self.packets.command(Command::COM_STMT_EXECUTE, &execution(statement, parameters)).await?;
         self.result(None).await
+    }
+
+    /// Starts one prepared statement. If it has columns, [`Self::row`] must be called until it gives no more.
+    pub async fn start(&mut self, sql: &str, parameters: &[Option<KeyPart>]) -> Result<Vec<Column>> {
+        self.set_conversion(true).await?;
+        let (statement, _) = self.statement(sql).await?;
+        self.launch(statement, parameters).await
     }
 
     /// All rows of a prepared statement, each value as `convert` makes it.

@@ -1,0 +1,62 @@
+//! Spares the server work on a result of many rows.
+
+use mysql_common::collations::{Collation, CollationId};
+use mysql_common::packets::Column;
+use tranche_common::range::KeyPart;
+use tranche_common::{Error, Result};
+
+use super::Connection;
+
+const WIDE_BUFFER_BYTES: usize = 256 << 10;
+
+#[derive(Default)]
+pub struct Tuning {
+    is_widened: bool,
+    sends_as_stored: bool,
+    has_met_other_charset: bool,
+}
+
+fn are_utf8(columns: &[Column]) -> bool {
+    let collation = |column: &Column| Collation::from(CollationId::from(column.character_set()));
+    columns.iter().all(|column| matches!(collation(column).charset(), "utf8mb4" | "utf8mb3" | "binary"))
+}
+
+impl Connection {
+    /// To send its results as UTF-8, the server converts even the digits of each decimal.
+    pub(super) async fn set_conversion(&mut self, is_wanted: bool) -> Result<()> {
+        if self.tuning.sends_as_stored == is_wanted {
+            let charset = if is_wanted { "utf8mb4" } else { "NULL" };
+            self.execute(&format!("SET character_set_results = {charset}")).await?;
+            self.tuning.sends_as_stored = !is_wanted;
+        }
+        Ok(())
+    }
+
+    /// The server writes to the socket whenever its buffer of 16 KiB is full. No session may set that size, but the
+    /// buffer grows to hold the longest statement, and stays so.
+    async fn widen_servers_buffer(&mut self, max_packet: usize) -> Result<()> {
+        if !std::mem::replace(&mut self.tuning.is_widened, true) {
+            self.execute(&format!("SELECT 1{}", " ".repeat(WIDE_BUFFER_BYTES.min(max_packet / 2)))).await?;
+        }
+        Ok(())
+    }
+
+    /// As [`Self::start`], and with the same result.
+    pub async fn start_export(
+        &mut self,
+        sql: &str,
+        parameters: &[Option<KeyPart>],
+        max_packet: usize,
+    ) -> Result<Vec<Column>> {
+        self.widen_servers_buffer(max_packet).await?;
+        self.set_conversion(self.tuning.has_met_other_charset).await?;
+        let (statement, foreseen) = self.statement(sql).await?;
+        self.tuning.has_met_other_charset |= !are_utf8(&foreseen);
+        self.set_conversion(self.tuning.has_met_other_charset).await?;
+        let columns = self.launch(statement, parameters).await?;
+        if self.tuning.sends_as_stored && !are_utf8(&columns) {
+            return Err(Error::passing("a column's character set was changed"));
+        }
+        Ok(columns)
+    }
+}
