@@ -42,6 +42,19 @@ fn tables_for_which_the_session_is_tuned_arrive_whole_in_any_character_set(serve
     }
 }
 
+on!(an_estimated_table_is_cut_into_ranges_of_about_the_size_asked_for: MariaDb, MySql);
+fn an_estimated_table_is_cut_into_ranges_of_about_the_size_asked_for(server: Server) {
+    let rig = Rig::new(server, Server::Files);
+    rig.source.sql(&format!(
+        "CREATE TABLE t (id int PRIMARY KEY, note char(128)); INSERT INTO t SELECT n, REPEAT(MD5(n), 4) FROM {}",
+        rig.source.numbers(100_000)
+    ));
+    rig.source.analyze("t");
+    rig.job("rangeRows: 20000").run().succeeded();
+    let rows = rows_of_ranges(&rig);
+    assert!((4..=8).contains(&rows.len()) && rows.iter().sum::<u64>() == 100_000, "{rows:?}");
+}
+
 on!(every_shape_of_key_gives_each_row_once: Postgres15, Postgres18, MariaDb, MySql, Sqlite);
 fn every_shape_of_key_gives_each_row_once(server: Server) {
     let rig = Rig::new(server, Server::Files);

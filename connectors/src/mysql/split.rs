@@ -71,10 +71,11 @@ impl MySql {
             leading.sql
         );
         let mut spans = vec![Span { first, last, rows: u64::MAX }];
-        let mut piece_rows = rows;
+        let all_rows = |spans: &[Span]| spans.iter().map(|span| span.rows).sum::<u64>();
+        let piece_rows = |spans: &[Span]| rows.max(all_rows(spans) / MAX_PIECES);
         for _ in 0..MAX_HALVINGS {
-            let divisible =
-                spans.iter().enumerate().filter(|(_, span)| span.first < span.last && span.rows > piece_rows / 2);
+            let most = piece_rows(&spans) / 2;
+            let divisible = spans.iter().enumerate().filter(|(_, span)| span.first < span.last && span.rows > most);
             let Some((place, &Span { first, last, .. })) = divisible.max_by_key(|(_, span)| span.rows) else { break };
             let middle = (first + last).div_euclid(2);
             let mut halves = [Span { first, last: middle, rows: 0 }, Span { first: middle + 1, last, rows: 0 }];
@@ -82,9 +83,13 @@ impl MySql {
                 half.rows = self.explained_rows(&format!("{between} {} AND {}", half.first, half.last)).await?;
             }
             spans.splice(place..=place, halves);
-            piece_rows = rows.max(spans.iter().map(|span| span.rows).sum::<u64>() / MAX_PIECES);
         }
-        let mut cuts: Vec<Cut> = Vec::new();
+        if table.filter.is_none() && bounds.low.is_none() && bounds.high.is_none() {
+            // InnoDB doubles its estimate of any long range, but not that of the table.
+            let excess = (all_rows(&spans) as f64 / table.rows.max(1) as f64).clamp(1.0, 2.0);
+            spans.iter_mut().for_each(|span| span.rows = (span.rows as f64 / excess) as u64);
+        }
+        let (piece_rows, mut cuts) = (piece_rows(&spans), Vec::<Cut>::new());
         for span in spans {
             let part = i64::try_from(span.last).map_or(KeyPart::UInt(span.last as u64), KeyPart::Int);
             let high = (span.last < last).then(|| vec![part]);
