@@ -97,3 +97,14 @@ fn a_sampled_table_is_cut_into_even_ranges(server: Server) {
     let rows = rows_of_ranges(&rig);
     assert!(rows.iter().all(|rows| (3500..6500).contains(rows)), "{rows:?}");
 }
+
+on!(a_sampled_column_of_few_values_gives_each_a_range: Postgres15, Postgres18);
+fn a_sampled_column_of_few_values_gives_each_a_range(server: Server) {
+    let rig = Rig::new(server, Server::Files);
+    rig.source.sql(&format!(
+        "CREATE TABLE t WITH (fillfactor = 10) AS SELECT n, n % 4 AS season FROM {}; ANALYZE t",
+        rig.source.numbers(24_000)
+    ));
+    rig.job("rangeRows: 4000, tables: [{from: t, splitBy: season}]").run().succeeded();
+    assert_eq!(rows_of_ranges(&rig), [6000; 4]);
+}

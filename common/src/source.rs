@@ -43,6 +43,7 @@ pub trait Source: Send + Sync {
     }
 
     /// Cuts a range into pieces of about `rows` rows, in key order. The cuts may be poor but must be in order.
+    /// Finer ones are welcome where they cost nothing.
     async fn split(&self, table: &SourceTable, bounds: &Bounds, rows: u64) -> Result<Vec<Cut>>;
 
     /// Fixes a point in time for up to `readers` reads at once. It lasts until the result is dropped.

@@ -17,6 +17,8 @@ use crate::sql::{Described, Intent, Pool, Reads, Session, Subject, join};
 const SAMPLED_BLOCKS_PER_RANGE: f64 = 100.0;
 /// A block's other rows would add little but to the sort.
 const SAMPLED_ROWS_PER_BLOCK: f64 = 8.0;
+/// They come from the same sample, and let the coordinator make the last ranges smaller.
+const CUTS_PER_RANGE: u64 = 4;
 const EXPLAIN: &str = "EXPLAIN (FORMAT JSON)";
 
 const FILE_MARK: &str = "concat('file ', oid, '/', pg_relation_filenode(oid))";
@@ -61,12 +63,20 @@ impl Postgres {
         Ok(Size { blocks, most_blocks, bytes, rows: planned_rows(plan.text(0))?.max(1) })
     }
 
-    /// The keys that part a sample into equal pieces of about `step` rows. A small rest would be a range of its own.
-    async fn even_cuts(&mut self, selection: &Selection<'_, Self>, sample: &str, step: u64) -> Result<Vec<Key>> {
+    /// The keys that part a sample into equal pieces of about `step` rows, and each of those into `parts`. A small
+    /// rest would be a range of its own.
+    async fn even_cuts(
+        &mut self,
+        selection: &Selection<'_, Self>,
+        sample: &str,
+        step: u64,
+        parts: u64,
+    ) -> Result<Vec<Key>> {
         let key = || selection.key.iter().enumerate();
         let sql = format!(
             "SELECT {} FROM (SELECT {}, row_number() OVER ({}) - 1 AS _tranche_n, count(*) OVER () AS _tranche_rows \
-             FROM {sample} {}) numbered, least(round(_tranche_rows / {step}.0)::int8, {MAX_PIECES}) _tranche_pieces \
+             FROM {sample} {}) numbered, \
+             int8({parts} * least(round(_tranche_rows / {step}.0), {MAX_PIECES})) _tranche_pieces \
              WHERE _tranche_n > 0 AND _tranche_n * _tranche_pieces % _tranche_rows < _tranche_pieces ORDER BY _tranche_n",
             join(key(), ", ", |(index, _)| text_form(&format!("_tranche_k{index}"))),
             join(key(), ", ", |(index, column)| format!("{} AS _tranche_k{index}", column.sql)),
@@ -202,16 +212,20 @@ impl Reads for Postgres {
         let rows_per_block = size.rows as f64 / size.blocks.max(1) as f64;
         let share = (SAMPLED_BLOCKS_PER_RANGE * rows_per_block / piece_rows as f64).min(1.0);
         let mut selection = Selection::new(table, bounds);
-        let highs = if share < 1.0 {
-            let kept = (SAMPLED_ROWS_PER_BLOCK / rows_per_block).min(1.0);
-            let joint = if selection.condition.is_empty() { "WHERE" } else { "AND" };
-            selection.condition += &format!(" {joint} random() < {kept}");
-            let sample = format!("{} TABLESAMPLE SYSTEM ({})", table.relation, share * 100.0);
-            self.even_cuts(&selection, &sample, (piece_rows as f64 * share * kept).ceil() as u64).await?
-        } else {
-            every_nth(self, &selection, &table.relation, piece_rows).await?
-        };
-        Ok(Some(pieces(highs, piece_rows, piece_rows > rows)))
+        let again = piece_rows > rows;
+        if share == 1.0 {
+            return Ok(Some(pieces(
+                every_nth(self, &selection, &table.relation, piece_rows).await?,
+                piece_rows,
+                again,
+            )));
+        }
+        let kept = (SAMPLED_ROWS_PER_BLOCK / rows_per_block).min(1.0);
+        let joint = if selection.condition.is_empty() { "WHERE" } else { "AND" };
+        selection.condition += &format!(" {joint} random() < {kept}");
+        let sample = format!("{} TABLESAMPLE SYSTEM ({})", table.relation, share * 100.0);
+        let (step, parts) = ((piece_rows as f64 * share * kept).ceil() as u64, if again { 1 } else { CUTS_PER_RANGE });
+        Ok(Some(pieces(self.even_cuts(&selection, &sample, step, parts).await?, piece_rows / parts, again)))
     }
 
     async fn page(

@@ -7,14 +7,19 @@ use tranche_common::source::SourceTable;
 use super::select::Selection;
 use super::{Reads, join};
 
-/// The most pieces from one cut. Larger pieces are cut again.
+/// The most ranges from one cut. Larger ones are cut again.
 pub const MAX_PIECES: u64 = 4096;
 /// Few, so that the first rows move while the rest of the index is walked.
 pub const STEPS_IN_A_WALK: usize = 4;
 
-pub fn pieces(mut highs: Vec<Key>, rows: u64, again: bool) -> Vec<Cut> {
-    highs.dedup();
-    highs.into_iter().map(Some).chain([None]).map(|high| Cut { high, rows, again }).collect()
+/// A key that ends several pieces holds the rows of them all.
+pub fn pieces(highs: Vec<Key>, rows: u64, again: bool) -> Vec<Cut> {
+    let cuts = highs.chunk_by(Key::eq).map(|equal| Cut {
+        high: Some(equal[0].clone()),
+        rows: rows * equal.len() as u64,
+        again,
+    });
+    cuts.chain([Cut { high: None, rows, again }]).collect()
 }
 
 /// Takes every `step`th key of `relation`, which is the table or a sample of it.

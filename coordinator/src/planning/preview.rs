@@ -13,21 +13,17 @@ use crate::records::RunRecord;
 use crate::scheduler::{Sizes, first_ranges, pieces};
 
 async fn ranges(errands: &Errands, plan: &TablePlan) -> Result<Vec<PlannedRange>> {
-    let slots = errands.job.foreseen_slots();
+    let sizes = Sizes::of(plan, errands.job.foreseen_slots());
     let mut planned = Vec::new();
-    for range in first_ranges(&plan.source, Sizes::of(plan, slots).range_rows) {
+    for range in first_ranges(&plan.source, sizes.range_rows) {
         if !range.uncut {
             let of_files = range.bounds.pieces.iter().map(|piece| piece.rows).reduce(|sum, rows| sum + rows);
             let estimated_rows = of_files.unwrap_or(if range.bounds.nulls { 0 } else { plan.source.rows });
             planned.push(PlannedRange { keys: range.bounds.to_string(), estimated_rows, cut_later: false });
             continue;
         }
-        let step = Step::Split {
-            plan: plan.clone().into(),
-            bounds: range.bounds.clone(),
-            rows: Sizes::of(plan, slots).range_rows,
-        };
-        let cuts = outcome!(errands.ask(step).await, Outcome::Cut(cuts) => cuts)?;
+        let step = Step::Split { plan: plan.clone().into(), bounds: range.bounds.clone(), rows: sizes.range_rows };
+        let cuts = outcome!(errands.ask(step).await, Outcome::Cut(cuts) => sizes.joined(&range.bounds, cuts))?;
         planned.extend(pieces(&range.bounds, &cuts).into_iter().zip(&cuts).map(|(piece, cut)| PlannedRange {
             keys: piece.bounds.to_string(),
             estimated_rows: cut.rows.min(plan.source.rows),

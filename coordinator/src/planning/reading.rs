@@ -56,9 +56,9 @@ pub async fn for_reading(errands: &Errands) -> Result<(Arc<TablePlan>, Vec<Bound
     });
     let target = Target { columns: columns.collect(), batch_rows: BATCH_ROWS, ..Target::default() };
     let plan = Arc::new(TablePlan { source, draft, target });
-    let rows = Sizes::of(&plan, 1).range_rows;
-    let split = |bounds: &Bounds| Step::Split { plan: plan.clone(), bounds: bounds.clone(), rows };
-    let ranges = cut_whole(errands, &plan.source, rows, split).await?;
+    let sizes = Sizes::of(&plan, 1);
+    let split = |bounds: &Bounds| Step::Split { plan: plan.clone(), bounds: bounds.clone(), rows: sizes.range_rows };
+    let ranges = cut_whole(errands, &plan.source, &sizes, split).await?;
     Ok((plan, ranges))
 }
 
@@ -90,13 +90,13 @@ pub async fn for_comparing(errands: &Errands) -> Result<(Survey, Vec<Result<Tabl
 pub async fn cut_whole(
     errands: &Errands,
     table: &SourceTable,
-    rows: u64,
+    sizes: &Sizes,
     split: impl Fn(&Bounds) -> Step,
 ) -> Result<Vec<Bounds>> {
-    let (mut open, mut ranges) = (first_ranges(table, rows), Vec::new());
+    let (mut open, mut ranges) = (first_ranges(table, sizes.range_rows), Vec::new());
     while let Some(range) = open.pop() {
         if range.uncut {
-            let cuts = outcome!(errands.ask(split(&range.bounds)).await, Outcome::Cut(cuts) => cuts)?;
+            let cuts = outcome!(errands.ask(split(&range.bounds)).await, Outcome::Cut(cuts) => sizes.joined(&range.bounds, cuts))?;
             open.extend(pieces(&range.bounds, &cuts).into_iter().rev());
         } else {
             ranges.push(range.bounds);

@@ -9,8 +9,9 @@ use tranche_common::range::{Ending, Progress};
 use tranche_common::task::{BUNDLE_BYTES, Step};
 use tranche_proto::Mode;
 
+use super::cutting::Sizes;
 use super::run::{Run, Work};
-use super::table::{Sizes, Table};
+use super::table::Table;
 use crate::records::{Phase, RangeRecord, TableId};
 
 /// Its transaction holds several locks for each table, and a server has room for a few thousand in all.
@@ -27,7 +28,7 @@ impl Table {
     fn suits_a_bundle(&self, slots: u32) -> bool {
         let (TablePlan { source, target, .. }, spec) = (&*self.plan, self.plan.spec());
         let is_new = self.record.phase == Phase::Prepare && !self.record.touched && !self.is_failed();
-        let Sizes { range_rows, page_rows } = Sizes::of(&self.plan, slots);
+        let Sizes { range_rows, page_rows, .. } = Sizes::of(&self.plan, slots);
         let is_small = source.bytes() <= SMALL_TABLE_BYTES && source.rows <= range_rows.min(page_rows);
         let is_stored = !source.derived && source.filter.is_none() && source.definition.engine != "files";
         let is_one_range = source.embedded.is_empty() && source.access.key.iter().all(|key| !key.nullable);

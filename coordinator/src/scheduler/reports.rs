@@ -11,9 +11,10 @@ use tranche_common::task::{Outcome, Report};
 use tranche_common::{Error, ErrorKind, Result, digest};
 
 use super::bundles::MOST_IN_A_BUNDLE;
+use super::cutting::{Sizes, first_ranges, pieces};
 use super::retry::Policy;
 use super::run::{Leased, Run, Work};
-use super::table::{Sizes, Table, first_ranges, pieces};
+use super::table::Table;
 use crate::records::{Millis, Phase, RangeRecord, TableId, Totals};
 use crate::watermarks;
 
@@ -188,8 +189,10 @@ impl Run {
         match (work, outcome) {
             (Work::Run, _) => self.leave_stage(now),
             (Work::Split(id, range), Outcome::Cut(cuts)) => {
+                let slots = self.job.foreseen_slots();
                 let table = self.table(id)?;
-                let pieces = pieces(&table.ranges[&range].bounds, &cuts)
+                let bounds = &table.ranges[&range].bounds;
+                let pieces = pieces(bounds, &Sizes::of(&table.plan, slots).joined(bounds, cuts))
                     .into_iter()
                     .map(|piece| (piece.uncut, table.add_range(piece)));
                 let pieces: Vec<_> = pieces.collect();

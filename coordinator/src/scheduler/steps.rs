@@ -9,9 +9,9 @@ use tranche_common::task::{CopyRange, Step};
 use tranche_proto::Lease;
 
 use super::Holder;
+use super::cutting::Sizes;
 use super::room::{Booking, Pair, Want, Worker};
 use super::run::{Leased, Run, Work};
-use super::table::Sizes;
 use super::table::Table;
 use crate::records::{Phase, Stage, TableId, TableRecord};
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tranche_common::Result;
-use tranche_common::plan::{TablePlan, TableSpec};
-use tranche_common::range::{Bounds, Cut, Progress, RangeId};
+use tranche_common::plan::TablePlan;
+use tranche_common::range::RangeId;
 use tranche_common::sink::Delivery;
 use tranche_common::source::SourceTable;
 
@@ -13,17 +13,6 @@ use crate::records::{Phase, RangeRecord, TableRecord, Totals};
 use tranche_common::state::Write;
 
 const PLAN_PAGE_BYTES: usize = 512 << 10;
-const RANGE_BYTES: u64 = 128 << 20;
-/// For a range that is in memory all at once: one of documents that cannot be paged.
-const HELD_RANGE_BYTES: u64 = 8 << 20;
-const PAGE_BYTES: u64 = 32 << 20;
-/// A smaller range would cost more in set-up and small files than it gains in balance.
-const FEWEST_RANGE_ROWS: u64 = 50_000;
-const MOST_RANGE_FILES: usize = 250;
-const RANGE_FILE_BYTES: u64 = 16 << 20;
-/// Each slot gets a range for so much of the table, up to the most. Every range starts with round trips.
-const TABLE_BYTES_FOR_A_ROUND: u64 = 32 << 20;
-const MOST_ROUNDS: u64 = 4;
 
 pub struct Table {
     key: String,
@@ -37,73 +26,6 @@ pub struct Table {
     pub prepared: bool,
     /// How often the sink was found to have lost rows, in the same time.
     pub reopened: u32,
-}
-
-pub struct Sizes {
-    pub range_rows: u64,
-    pub page_rows: u64,
-}
-
-impl Sizes {
-    pub fn of(plan: &TablePlan, slots: u32) -> Self {
-        Self::of_table(&plan.source, plan.spec(), slots)
-    }
-
-    pub fn of_table(table: &SourceTable, spec: &TableSpec, slots: u32) -> Self {
-        let (settings, width) = (&spec.settings, table.row_bytes.max(1));
-        // A range may write only so many files.
-        let makes_many_files = !spec.partition_by().is_empty()
-            || settings.write_as.as_ref().is_some_and(|keys| keys.max_rows_per_file.is_some());
-        let fewest_rounds = if makes_many_files { MOST_ROUNDS } else { 1 };
-        let rounds = (table.rows.saturating_mul(width) / TABLE_BYTES_FOR_A_ROUND).clamp(fewest_rounds, MOST_ROUNDS);
-        let share = table.rows.div_ceil(rounds * u64::from(slots));
-        let is_held_whole = !table.embedded.is_empty() && !table.access.unique;
-        let range_bytes = if is_held_whole { HELD_RANGE_BYTES } else { RANGE_BYTES };
-        Self {
-            range_rows: settings.range_rows.unwrap_or((range_bytes / width).min(share.max(FEWEST_RANGE_ROWS))).max(1),
-            page_rows: settings.batch_rows.unwrap_or(PAGE_BYTES / width).max(1),
-        }
-    }
-}
-
-/// Deals files out in order. A table with no key takes them all in one range.
-fn ranges_of_files(table: &SourceTable, range_rows: u64) -> Vec<RangeRecord> {
-    let (mut ranges, mut rows, mut bytes) = (vec![RangeRecord::default()], 0, 0);
-    for piece in &table.pieces {
-        let is_full = ranges.last().is_some_and(|range| range.bounds.pieces.len() >= MOST_RANGE_FILES);
-        if (is_full || rows >= range_rows || bytes >= RANGE_FILE_BYTES) && !table.access.key.is_empty() {
-            ranges.push(RangeRecord::default());
-            (rows, bytes) = (0, 0);
-        }
-        (rows, bytes) = (rows + piece.rows, bytes + piece.bytes);
-        ranges.last_mut().into_iter().for_each(|range| range.bounds.pieces.push(piece.clone()));
-    }
-    ranges
-}
-
-/// Ranges that cover the table whatever it holds.
-pub fn first_ranges(table: &SourceTable, range_rows: u64) -> Vec<RangeRecord> {
-    if table.definition.engine == "files" {
-        return ranges_of_files(table, range_rows);
-    }
-    let access = &table.access;
-    // A range that cannot be handed back is not left to an estimate.
-    let is_large = table.rows > range_rows || !access.unique;
-    let values = RangeRecord { uncut: is_large && !access.key.is_empty(), ..RangeRecord::default() };
-    let nulls = RangeRecord { bounds: Bounds { nulls: true, ..Bounds::default() }, ..RangeRecord::default() };
-    [values].into_iter().chain(access.key.iter().any(|key| key.nullable).then_some(nulls)).collect()
-}
-
-/// The ranges that take a cut range's place.
-pub fn pieces(bounds: &Bounds, cuts: &[Cut]) -> Vec<RangeRecord> {
-    let mut low = bounds.low.clone();
-    let highs = cuts.iter().take(cuts.len().saturating_sub(1)).map(|cut| cut.high.clone()).chain([bounds.high.clone()]);
-    let pieces = highs.enumerate().map(|(index, high)| RangeRecord {
-        bounds: Bounds { low: std::mem::replace(&mut low, high.clone()), high, ..bounds.clone() },
-        uncut: cuts.len() > 1 && cuts[index].again,
-        progress: Progress::default(),
-    });
-    pieces.collect()
 }
 
 impl Table {
@@ -275,22 +197,5 @@ mod tests {
             stored.extract_if(.., covers).count()
         });
         assert_eq!(removed.collect::<Vec<_>>(), [1, 10_000, 10_000, 5001]);
-    }
-
-    #[test]
-    fn a_larger_table_gives_each_slot_more_ranges() {
-        let ranges = [60_000, 500_000, 1_000_000, 4_000_000, 100_000_000].map(|rows| {
-            let table = SourceTable { rows, row_bytes: 100, ..SourceTable::default() };
-            rows.div_ceil(Sizes::of_table(&table, &TableSpec::default(), 4).range_rows)
-        });
-        assert_eq!(ranges, [2, 4, 8, 16, 75]);
-    }
-
-    #[test]
-    fn ranges_stay_small_where_each_makes_many_files() {
-        let (table, mut spec) =
-            (SourceTable { rows: 600_000, row_bytes: 100, ..Default::default() }, TableSpec::default());
-        spec.settings.write_as.get_or_insert_default().max_rows_per_file = Some(25);
-        assert_eq!(Sizes::of_table(&table, &spec, 4).range_rows, FEWEST_RANGE_ROWS);
     }
 }

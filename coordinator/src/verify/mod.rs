@@ -64,8 +64,9 @@ impl<'a> Comparison<'a> {
         let written = outcome!(written, Outcome::Inspected(table) => *table)?;
         let (mut pairing, mut ranges) = (Pairing::new(plan, written, snapshot)?, [Vec::new(), Vec::new()]);
         for (side, ranges) in pairing.sides.iter_mut().zip(&mut ranges) {
-            let rows = Sizes::of_table(&side.table, plan.spec(), errands.job.slots()).range_rows;
-            *ranges = cut_whole(errands, &side.table, rows, |bounds| scan(side, bounds, Scan::Cut(rows))).await?;
+            let sizes = Sizes::of_table(&side.table, plan.spec(), errands.job.slots());
+            let cut = |bounds: &Bounds| scan(side, bounds, Scan::Cut(sizes.range_rows));
+            *ranges = cut_whole(errands, &side.table, &sizes, cut).await?;
             // The ranges have them now.
             let table = &mut Arc::make_mut(side).table;
             (table.pieces, table.delta) = Default::default();
