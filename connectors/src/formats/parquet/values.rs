@@ -189,23 +189,43 @@ fn above(text: &str) -> Option<String> {
     letters.find_map(|(place, letter)| Some(format!("{}{}", &text[..place], (letter..=char::MAX).nth(1)?)))
 }
 
+impl Texts {
+    #[inline(always)]
+    fn place_one(&mut self, texts: &StringArray, row: usize, onwards: &[u8], length: usize) -> Option<u16> {
+        let place = self.dictionary.place(TextKey::of(onwards, length))?;
+        match self.entries.get(usize::from(place)) {
+            // Two texts with one hash end the dictionary.
+            Some(entry) if length >= KEY_BYTES && **entry != *texts.value(row) => return None,
+            Some(_) => {}
+            None if self.entry_bytes + length > DICTIONARY_BYTES => return None,
+            None => {
+                self.entries.push(texts.value(row).into());
+                self.entry_bytes += length;
+            }
+        }
+        Some(place)
+    }
+}
+
 impl Values for Texts {
     fn place(&mut self, array: &dyn Array, places: &mut [u16]) -> Option<()> {
         let texts: &StringArray = array.as_string();
-        let bytes = texts.value_data();
-        for (row, (ends, place)) in texts.value_offsets().windows(2).zip(places).enumerate() {
-            let length = (ends[1] - ends[0]) as usize;
-            *place = self.dictionary.place(TextKey::of(&bytes[ends[0] as usize..], length))?;
-            match self.entries.get(usize::from(*place)) {
-                // Two texts with one hash end the dictionary.
-                Some(entry) if length >= KEY_BYTES && **entry != *texts.value(row) => return None,
-                Some(_) => {}
-                None if self.entry_bytes + length > DICTIONARY_BYTES => return None,
-                None => {
-                    self.entries.push(texts.value(row).into());
-                    self.entry_bytes += length;
+        let (bytes, ends) = (texts.value_data(), texts.value_offsets());
+        // Flags and codes fit in a word beside their length, by which their places are remembered.
+        let are_codes = ends.iter().zip(&ends[1..]).fold(0, |bits, (start, end)| bits | (end - start)) < 8;
+        let mut recent = [(u64::MAX, 0); 256];
+        for (row, (ends, place)) in ends.windows(2).zip(places).enumerate() {
+            let (onwards, length) = (&bytes[ends[0] as usize..], (ends[1] - ends[0]) as usize);
+            *place = if are_codes && let Some(word) = onwards.first_chunk() {
+                let code = (u64::from_le_bytes(*word) << 8 | length as u64) & u64::MAX >> (56 - 8 * length);
+                let known = &mut recent[(scatter(code) >> 56) as usize];
+                if known.0 != code {
+                    *known = (code, self.place_one(texts, row, onwards, length)?);
                 }
-            }
+                known.1
+            } else {
+                self.place_one(texts, row, onwards, length)?
+            };
         }
         Some(())
     }

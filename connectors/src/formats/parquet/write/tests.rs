@@ -89,6 +89,15 @@ fn rows_read_back_as_they_were_however_they_repeat_and_are_cut() {
 }
 
 #[test]
+fn short_codes_that_differ_only_in_their_length_or_last_byte_stay_apart() {
+    let mut random = fastrand::Rng::with_seed(6);
+    for longest in [1, 7, 8] {
+        let code = |_| (0..random.usize(..=longest)).map(|_| ['\0', 'a'][random.usize(..2)]).collect::<String>();
+        checked(&[batch(Arc::new(StringArray::from_iter_values((0..5000).map(code))))], Compression::None);
+    }
+}
+
+#[test]
 fn pages_are_plain_once_the_dictionary_is_full() {
     let numbers = |part: i32| Int32Array::from_iter_values((0..10_000).map(|row| part * 10_000 + row * part.min(1)));
     let texts = |part| StringArray::from_iter_values((0..200).map(|row| format!("{:1000}", part * 200 + row * part)));
