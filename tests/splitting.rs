@@ -55,6 +55,37 @@ fn an_estimated_table_is_cut_into_ranges_of_about_the_size_asked_for(server: Ser
     assert!((4..=8).contains(&rows.len()) && rows.iter().sum::<u64>() == 100_000, "{rows:?}");
 }
 
+on!(integer_keys_at_the_edges_of_their_types_give_each_row_once: MariaDb, MySql);
+fn integer_keys_at_the_edges_of_their_types_give_each_row_once(server: Server) {
+    let rig = Rig::new(server, Server::Files);
+    let tables = [
+        (
+            "signed",
+            "bigint",
+            "-9223372036854775808, -9223372036854775807, -1, 0, 1, 9223372036854775806, 9223372036854775807",
+        ),
+        (
+            "positive",
+            "bigint unsigned",
+            "0, 1, 2, 9223372036854775806, 9223372036854775807, 9223372036854775808, 18446744073709551615",
+        ),
+        ("years", "year", "0, 1901, 1970, 2000, 2001, 2002, 2155"),
+    ];
+    for (table, kind, keys) in tables {
+        let rows = keys.replace(", ", "), (");
+        rig.source.sql(&format!(
+            "CREATE TABLE {table}_keys (k {kind} PRIMARY KEY); INSERT INTO {table}_keys VALUES ({rows})"
+        ));
+    }
+    rig.job("rangeRows: 2, batchRows: 1").run().succeeded();
+    for (table, ..) in tables {
+        let mut rows = rig.sink.table(&format!("{table}_keys"));
+        let count = rows.len();
+        rows.dedup();
+        assert_eq!((count, rows.len()), (7, 7), "{table}");
+    }
+}
+
 on!(every_shape_of_key_gives_each_row_once: Postgres15, Postgres18, MariaDb, MySql, Sqlite);
 fn every_shape_of_key_gives_each_row_once(server: Server) {
     let rig = Rig::new(server, Server::Files);

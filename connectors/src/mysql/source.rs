@@ -137,6 +137,11 @@ impl Reads for MySql {
         read::operand(table, column, part, parameters)
     }
 
+    fn between(table: &SourceTable, column: &KeyColumn, low: i64, high: i64) -> Option<String> {
+        let first = low.checked_add(1).filter(|_| super::split::counts_upwards(table, column))?;
+        Some(format!("{} BETWEEN {first} AND {high}", column.sql))
+    }
+
     async fn keys(&mut self, sql: &str, parameters: &[KeyPart]) -> Result<Vec<Key>> {
         Ok(self.connection.fetch(sql, &read::bind(parameters), read::key_part).await?.1)
     }

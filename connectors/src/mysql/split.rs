@@ -3,7 +3,7 @@
 use tranche_common::Result;
 use tranche_common::kind::Kind;
 use tranche_common::range::{Bounds, Cut, KeyPart};
-use tranche_common::source::SourceTable;
+use tranche_common::source::{KeyColumn, SourceTable};
 
 use super::MySql;
 use crate::sql::select::Selection;
@@ -19,6 +19,14 @@ struct Span {
     first: i128,
     last: i128,
     rows: u64,
+}
+
+/// An ascending column of plain integers. The server would take a `year` of 1 for 2001.
+pub fn counts_upwards(table: &SourceTable, key: &KeyColumn) -> bool {
+    let column = key.column.filter(|_| !key.descending).map(|index| &table.definition.columns[index]);
+    column.is_some_and(|column| {
+        matches!(column.kind, Kind::Int { .. }) && super::types::base(&column.type_name).ends_with("int")
+    })
 }
 
 impl MySql {
@@ -49,11 +57,7 @@ impl MySql {
         rows: u64,
     ) -> Result<Option<Vec<Cut>>> {
         let (Some(index), Some(leading)) = (&table.access.index, table.access.key.first()) else { return Ok(None) };
-        let is_number = |column: usize| {
-            let column = &table.definition.columns[column];
-            matches!(column.kind, Kind::Int { .. }) && super::types::base(&column.type_name).ends_with("int")
-        };
-        if leading.descending || !leading.column.is_some_and(is_number) {
+        if !counts_upwards(table, leading) {
             return Ok(None);
         }
         // With the filter, finding an edge could scan the whole table.

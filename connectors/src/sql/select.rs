@@ -32,8 +32,15 @@ impl<'a, S: Reads> Selection<'a, S> {
         } else {
             conditions.extend(nullable().map(|column| format!("{} IS NOT NULL", column.sql)));
         }
-        conditions.extend(bounds.low.iter().map(|low| selection.compare(low, true)));
-        conditions.extend(bounds.high.iter().map(|high| selection.compare(high, false)));
+        if let (Some(&[KeyPart::Int(low)]), Some(&[KeyPart::Int(high)])) =
+            (bounds.low.as_deref(), bounds.high.as_deref())
+            && let Some(between) = key.first().and_then(|column| S::between(table, column, low, high))
+        {
+            conditions.push(between);
+        } else {
+            conditions.extend(bounds.low.iter().map(|low| selection.compare(low, true)));
+            conditions.extend(bounds.high.iter().map(|high| selection.compare(high, false)));
+        }
         if !conditions.is_empty() {
             selection.condition = format!("WHERE {}", conditions.join(" AND "));
         }

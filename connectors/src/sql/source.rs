@@ -108,6 +108,11 @@ pub trait Reads: Session {
     /// What stands for a key's part in a comparison. It may add to `parameters`.
     fn operand(table: &SourceTable, column: &KeyColumn, part: &KeyPart, parameters: &mut Vec<KeyPart>) -> String;
 
+    /// One comparison for the values above `low` and up to `high`, where the server is quicker over it than over two.
+    fn between(_table: &SourceTable, _column: &KeyColumn, _low: i64, _high: i64) -> Option<String> {
+        None
+    }
+
     async fn keys(&mut self, sql: &str, parameters: &[KeyPart]) -> Result<Vec<Key>>;
 
     /// Cuts a range of a stored table. `None`: the engine has no better way than the general ones.
